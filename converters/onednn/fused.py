@@ -1,0 +1,222 @@
+"""The fast path: the lowered graph on the fused int8 kernels."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from kquant import ops
+from kquant.converters.ir import IntLinear, Quantize
+from kquant.converters.onednn import kernels, portable
+from kquant.converters.onednn.islands import Island
+from kquant.converters.onednn.lowering import is_matmul
+from kquant.converters.onednn.ownership import owners
+from kquant.graph import Graph, Node
+from kquant.numerics import MIDDLE_CODE
+
+_QUANTIZED = {"uint8": tf.quint8, "int8": tf.qint8, "int32": tf.qint32, "float32": tf.float32}
+_PLAIN = {tf.quint8: tf.uint8, tf.qint8: tf.int8, tf.qint32: tf.int32}
+
+_WORTH_COMPILING = 2048
+"""Elements a sample, below which an XLA launch costs more than it saves."""
+
+
+class FusedPath:
+    """Emits nodes. Codes stay in the kernels' own dtypes until an ordinary op reads them."""
+
+    def __init__(self, graph: Graph, weights_of: Callable[[Node], tf.Tensor]) -> None:
+        self.graph, self.weights_of = graph, weights_of
+        self.owners = owners(graph)
+        # With one input of fixed size and no opaque code, static shapes are the real ones.
+        self.trusts_shapes = len(graph.inputs) == 1 and not any(
+            isinstance(node.op, ops.Opaque) for node in graph.nodes
+        )
+
+    def emit(self, node: Node, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+        graph, op = self.graph, node.op
+        on_codes = graph.tensors[node.input].grid is not None
+        if isinstance(op, Island):
+            return self._island(node, inputs)
+        if isinstance(op, IntLinear) and on_codes:
+            return [
+                self._matmul(node, inputs[0])
+                if is_matmul(graph, node)
+                else self._conv(node, inputs)
+            ]
+        if on_codes:
+            inputs = [_stored_as(x, graph.tensors[node.output].dtype) for x in inputs]
+        if (
+            isinstance(op, ops.Pool)
+            and on_codes
+            and (pooled := self._pool(op, inputs[0])) is not None
+        ):
+            return [pooled]
+        weights = self.weights_of(node) if isinstance(op, IntLinear) else None
+        return portable.emit(graph, node, [plain(x) for x in inputs], weights)
+
+    def _island(self, island: Node, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+        graph, nodes = self.graph, island.op.nodes
+        if len(nodes) == 1 and _fits_quantize_op(graph, nodes[0]):
+            return [_quantize_op(inputs[0], graph, nodes[0])]
+
+        def run(*arguments: tf.Tensor) -> list[tf.Tensor]:
+            values = dict(zip(island.inputs, arguments, strict=True))
+            for node in nodes:
+                results = portable.emit(graph, node, [values[tensor] for tensor in node.inputs])
+                values.update(zip(node.outputs, results, strict=True))
+            return [values[tensor] for tensor in island.outputs]
+
+        # XLA compiles for each new shape, so sizes that vary would never stop compiling.
+        types = [graph.tensors[tensor] for tensor in (*island.inputs, *island.outputs)]
+        if len(nodes) > 1 or isinstance(nodes[0].op, Quantize):
+            is_static = all(tensor.is_static for tensor in types)
+            if is_static and max(math.prod(t.shape[1:]) for t in types) >= _WORTH_COMPILING:
+                run = tf.function(run, jit_compile=True, autograph=False)
+        return run(*map(plain, inputs))
+
+    def _factors(self, node: Node, x: tf.Tensor) -> tuple[np.ndarray, np.ndarray]:
+        """The multiplier and bias in output steps, with every zero point folded in."""
+        graph, op = self.graph, node.op
+        zero_point = portable.stored_zero_point(graph.grid(node.input), x.dtype)
+        scale, bias = op.scale.astype(np.float64), op.bias.astype(np.float64)
+        if zero_point.any():
+            bias -= scale * op.response(
+                np.resize(zero_point, op.linear.groups * op.weights.shape[-2])
+            )
+        if len(node.inputs) > 1:
+            summand = graph.grid(node.inputs[1])
+            bias -= summand.zero_point * summand.scale
+        output = graph.tensors[node.output]
+        if output.grid is None:
+            return scale, bias
+        offset = portable.stored_zero_point(output.grid, output.dtype)
+        return scale / output.grid.scale, bias / output.grid.scale + offset
+
+    def _matmul(self, node: Node, x: tf.Tensor) -> tf.Tensor:
+        inputs, outputs = node.op.weights.shape[-2:]
+        out_type = _QUANTIZED[self.graph.tensors[node.output].dtype]
+        rows = _quantized(x if x.shape.rank == 2 else tf.reshape(x, (-1, inputs)))
+        weights = self.weights_of(node)
+        activation = "relu" if node.op.relu else None
+        y = kernels.matmul(rows, weights, *self._factors(node, x), out_type, activation)
+        if x.shape.rank == 2:
+            return y
+        leading = x.shape[:-1].as_list()
+        if leading.count(None) > 1:
+            return tf.reshape(y, tf.concat([tf.shape(x)[:-1], [outputs]], 0))
+        return tf.reshape(y, [*(length or -1 for length in leading), outputs])
+
+    def _conv(self, node: Node, inputs: Sequence[tf.Tensor]) -> tf.Tensor:
+        graph, op, x = self.graph, node.op, inputs[0]
+        grid, output = graph.grid(node.input), graph.tensors[node.output]
+        if op.window.pads and portable.stored_zero_point(grid, x.dtype).any():
+            x = portable.pad_codes(plain(x), _amounts(op.window, x), grid)
+            op = op.with_window(padding=((0, 0), (0, 0)))
+        multiplier, bias = self._factors(node, x)
+        summand = None
+        with tf.control_dependencies(self._shape_checks(node, op.window, x, inputs[1:])):
+            if len(inputs) > 1:
+                value = _stored_as(inputs[1], "uint8")
+                if node not in self.owners:
+                    value = tf.raw_ops.DeepCopy(x=plain(value))
+                ratio = graph.grid(node.inputs[1]).scale / graph.grid(node.output).scale
+                summand = (_quantized(value), float(np.median(ratio)))
+            return kernels.conv(
+                _quantized(x),
+                self.weights_of(node),
+                op.linear,
+                multiplier if output.grid else np.ones(()),
+                bias,
+                _QUANTIZED[output.dtype],
+                op.relu,
+                summand,
+            )
+
+    def _shape_checks(
+        self, node: Node, window: ops.Window, x: tf.Tensor, summand: Sequence[tf.Tensor]
+    ) -> list[tf.Operation]:
+        """The kernel checks no shapes: a short summand is overrun, and no output is mislabelled."""
+        is_static = self.graph.tensors[node.input].is_static
+        if is_static and (self.trusts_shapes or not summand):
+            return []
+        shape, amounts = tf.shape(x), _amounts(window, x)
+        geometry = zip(amounts, window.spans, window.strides, strict=True)
+        lengths = [
+            (shape[axis] + before + after - span) // stride + 1
+            for axis, ((before, after), span, stride) in enumerate(geometry, 1)
+        ]
+        expected = tf.stack([shape[0], *lengths, node.op.weights.shape[-1]])
+        fits = expected > 0
+        for value in summand:
+            fits &= tf.equal(expected, tf.shape(value))
+        message = f"The input's size does not suit layer {node.name!r}, whose output would be"
+        return [
+            tf.raw_ops.Assert(condition=tf.reduce_all(fits), data=[message, expected], summarize=4)
+        ]
+
+    @staticmethod
+    def _pool(op: ops.Pool, x: tf.Tensor) -> tf.Tensor | None:
+        """oneDNN's pooling, where it can express the padding."""
+        attributes = kernels.padding_attributes(op.window)
+        if attributes["padding"] == "EXPLICIT" or op.window.size == (1, 1):
+            return None
+        pool = tf.raw_ops.QuantizedMaxPool if op.kind == "max" else tf.raw_ops.QuantizedAvgPool
+        return pool(
+            input=_quantized(x),
+            min_input=0.0,
+            max_input=1.0,
+            ksize=[1, *op.window.size, 1],
+            strides=[1, *op.window.strides, 1],
+            **attributes,
+        )[0]
+
+
+def plain(x: tf.Tensor) -> tf.Tensor:
+    return tf.bitcast(x, _PLAIN[x.dtype]) if x.dtype in _PLAIN else x
+
+
+def _quantized(x: tf.Tensor) -> tf.Tensor:
+    return x if x.dtype in _PLAIN else tf.bitcast(x, _QUANTIZED[x.dtype.name])
+
+
+def _stored_as(x: tf.Tensor, dtype: str) -> tf.Tensor:
+    """The same codes as uint8 or int8, which differ in the top bit."""
+    if _PLAIN.get(x.dtype, x.dtype) == dtype:
+        return x
+    return tf.bitcast(tf.bitcast(x, tf.uint8) ^ np.uint8(MIDDLE_CODE), dtype)
+
+
+def _amounts(window: ops.Window, x: tf.Tensor) -> Any:
+    """The window's padding, as tensors where it depends on a size known only at run time."""
+    if (amounts := window.amounts(tuple(x.shape[1:3]))) is not None:
+        return amounts
+    strides = np.array(window.strides)
+    total = tf.maximum(window.spans - ((tf.shape(x)[1:3] - 1) % strides + 1), 0)
+    return [(total[axis] // 2, total[axis] - total[axis] // 2) for axis in range(2)]
+
+
+def _fits_quantize_op(graph: Graph, node: Node) -> bool:
+    output = graph.tensors[node.output]
+    if not (isinstance(node.op, Quantize) and output.grid and 1 <= len(output.shape) <= 5):
+        return False
+    return (
+        output.grid.has_one_scale
+        and not portable.stored_zero_point(output.grid, output.dtype).any()
+    )
+
+
+def _quantize_op(x: tf.Tensor, graph: Graph, node: Node) -> tf.Tensor:
+    scale, dtype = float(graph.grid(node.output).scale[0]), graph.tensors[node.output].dtype
+    # oneDNN divides a signed range by 127.5 and the plain kernel by 127; these ends suit both.
+    low, high = (-127.5, 127) if dtype == "int8" else (0, 255)
+    return tf.quantization.quantize(
+        x,
+        low * scale,
+        high * scale,
+        _QUANTIZED[dtype],
+        mode="SCALED",
+        round_mode="HALF_TO_EVEN",
+        ensure_minimum_range=0.0,
+    ).output

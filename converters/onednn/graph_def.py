@@ -1,0 +1,39 @@
+"""The frozen `.pb` format."""
+
+from pathlib import Path
+
+import tensorflow as tf
+
+from kquant.converters.onednn.kernels import require_kernels
+from kquant.converters.onednn.names import input_specs, port_names
+from kquant.converters.onednn.serving import emit_model
+from kquant.graph import Graph
+from kquant.interface import Interface, Runner
+
+_INTERFACE_NODE = "kquant_interface"
+
+
+def write(graph: Graph, interface: Interface, path: Path) -> None:
+    """Placeholders and output nodes are named after the model's inputs and outputs."""
+    require_kernels()
+    with tf.Graph().as_default() as frozen:
+        specs = input_specs(interface)
+        inputs = [tf.compat.v1.placeholder(spec.dtype, spec.shape, spec.name) for spec in specs]
+        model = tf.function(lambda *inputs: emit_model(graph, inputs), autograph=False)
+        with tf.name_scope("kquant_model"):
+            outputs = model(*inputs)
+        for value, name in zip(outputs, port_names(interface)[len(inputs) :], strict=True):
+            tf.identity(value, name)
+        tf.constant(interface.to_json(), name=_INTERFACE_NODE)
+    path.write_bytes(frozen.as_graph_def().SerializeToString())
+
+
+def read(path: Path) -> tuple[Interface, Runner]:
+    definition = tf.compat.v1.GraphDef.FromString(path.read_bytes())
+    (stored,) = (node for node in definition.node if node.name == _INTERFACE_NODE)
+    interface = Interface.from_json(stored.attr["value"].tensor.string_val[0])
+    require_kernels()
+    imported = tf.compat.v1.wrap_function(lambda: tf.import_graph_def(definition, name=""), [])
+    tensors = [f"{name}:0" for name in port_names(interface)]
+    function = imported.prune(tensors[: len(interface.inputs)], tensors[len(interface.inputs) :])
+    return interface, lambda inputs: [y.numpy() for y in function(*map(tf.constant, inputs))]

@@ -1,0 +1,177 @@
+"""TensorFlow's fused int8 ops. They have no Python wrappers, so their nodes are built here.
+
+Every range passed to them makes a scale of 1, apart from the weights' and the summand's:
+they compute `saturate(rint(relu(sums * multiplier + bias + summand * summand_scale)))`.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from kquant import ops
+from kquant.errors import KQuantError
+
+AttrValue = tf.compat.v1.AttrValue
+
+CONV, DEPTHWISE, MATMUL = (
+    "_FusedQuantizedConv2D",
+    "_FusedQuantizedDepthwiseConv2D",
+    "_QuantizedMatMul",
+)
+
+MATMUL_ACTIVATIONS = {
+    "relu": "Relu",
+    "relu6": "Relu6",
+    "elu": "Elu",
+    "tanh": "Tanh",
+    "sigmoid": "Sigmoid",
+    "gelu": "GeluExact",
+    "gelu_tanh": "GeluApproximate",
+}
+
+_LARGEST_CODE = {tf.quint8: 255.0, tf.qint8: 127.0}
+
+
+def require_kernels() -> None:
+    """Refuse, with a way out, on a build of TensorFlow that lacks the fused ops."""
+    try:
+        tf.function(sums_are_exact, autograph=False)()
+    except tf.errors.OpError as error:
+        raise KQuantError(
+            "This build of TensorFlow has no oneDNN int8 kernels; x86-64 builds do. "
+            "Export to ONNX ('model.onnx') or LiteRT ('model.tflite') instead."
+        ) from error
+
+
+def sums_are_exact() -> tf.Tensor:
+    """Whether this CPU adds products in 32 bits. Without VNNI, pairs saturate at 16."""
+    x = tf.constant(np.full((1, 1, 1, 16), 255, np.uint8), tf.quint8)
+    weights = tf.constant(np.full((1, 1, 16, 1), 127, np.int8), tf.qint8)
+    unit = _unit_range(tf.qint8)
+    attributes = _conv_attributes(ops.Window.pointwise(2), x.dtype, tf.qint32, [])
+    sums = _create(CONV, [x, weights, *_unit_range(x.dtype), *unit], tf.qint32, attributes, "probe")
+    return tf.equal(tf.reshape(tf.bitcast(sums, tf.int32), []), 16 * 255 * 127)
+
+
+def conv(
+    x: tf.Tensor,
+    weights: tf.Tensor,
+    linear: ops.Linear,
+    multiplier: np.ndarray,
+    bias: np.ndarray,
+    out_type: tf.DType,
+    relu: bool,
+    summand: tuple[tf.Tensor, float] | None = None,
+) -> tf.Tensor:
+    """A conv with 8-bit or qint32 output. It overwrites the summand, and must be its only owner."""
+    assert linear.window is not None
+    inputs = [x, weights, tf.constant(bias, tf.float32)]
+    ranges = [*_unit_range(x.dtype), *_weight_range(multiplier)]
+    fused = ["BiasAdd"]
+    if summand:
+        # A signed summand is clipped at 127, and a signed output aborts the process.
+        assert summand[0].dtype == out_type == tf.quint8
+        inputs.append(summand[0])
+        ranges += _unit_range(tf.quint8, summand[1])
+        fused.append("Sum")
+    if relu or summand:  # There is no Sum without Relu; on uint8 it changes nothing.
+        fused.append("Relu")
+    if out_type != tf.qint32:
+        ranges += _unit_range(out_type)
+        fused.append("Requantize")
+    attributes = _conv_attributes(linear.window, x.dtype, out_type, fused)
+    op = DEPTHWISE if linear.kind == "depthwise" else CONV
+    return _create(op, inputs + ranges, out_type, attributes, "conv")
+
+
+def matmul(
+    x: tf.Tensor,
+    weights: tf.Tensor,
+    multiplier: np.ndarray,
+    bias: np.ndarray,
+    out_type: tf.DType,
+    activation: str | None,
+) -> tf.Tensor:
+    """A product of two matrices, with 8-bit or float output."""
+    inputs = [x, weights, tf.constant(bias, tf.float32)]
+    inputs += [*_unit_range(x.dtype), *_weight_range(multiplier)]
+    fused = ["BiasAdd", *([MATMUL_ACTIVATIONS[activation]] if activation else [])]
+    if out_type == tf.float32:
+        fused.append("Dequantize")
+    else:
+        inputs += _unit_range(out_type)
+        fused.append("Requantize")
+    attributes = {
+        "T1": x.dtype,
+        "T2": tf.qint8,
+        "Tbias": tf.float32,
+        "Tout": out_type,
+        "U": tf.float32,
+        "fused_ops": fused,
+    }
+    return _create(MATMUL, inputs, out_type, attributes, "matmul")
+
+
+def _unit_range(dtype: tf.DType, scale: float = 1.0) -> list[tf.Tensor]:
+    largest = _LARGEST_CODE[dtype] * scale
+    return [tf.constant(0.0 if dtype == tf.quint8 else -largest), tf.constant(largest)]
+
+
+def _weight_range(multiplier: np.ndarray) -> list[tf.Tensor]:
+    # Only the larger magnitude counts, so one constant serves as both ends. It must be a
+    # constant: the kernels cache their set-up by its address.
+    return [tf.constant(multiplier * 127.0, tf.float32)] * 2
+
+
+def _conv_attributes(
+    window: ops.Window, in_type: tf.DType, out_type: tf.DType, fused: list[str]
+) -> dict[str, Any]:
+    attributes = {
+        "Tinput": in_type,
+        "Tfilter": tf.qint8,
+        "Tbias": tf.float32,
+        "Tsummand": out_type,
+        "out_type": out_type,
+        "fused_ops": fused,
+        "strides": [1, *window.strides, 1],
+        "dilations": [1, *window.dilations, 1],
+    }
+    return attributes | padding_attributes(window)
+
+
+def padding_attributes(window: ops.Window) -> dict[str, Any]:
+    if window.padding == "same":
+        return {"padding": "SAME"}
+    if not window.pads:
+        return {"padding": "VALID"}
+    return {"padding": "EXPLICIT", "explicit_paddings": [0, 0, *sum(window.padding, ()), 0, 0]}
+
+
+def _create(
+    op: str, inputs: Sequence[tf.Tensor], out_type: tf.DType, attributes: dict[str, Any], name: str
+) -> tf.Tensor:
+    attributes = {
+        **attributes,
+        "Thost_inputs": [value.dtype for value in inputs],
+        "Thost_outputs": [out_type] + [tf.float32] * (0 if out_type == tf.float32 else 2),
+        "Tdevice_inputs": [],
+        "Tdevice_outputs": [],
+    }
+    encoded = {key: _attribute(value) for key, value in attributes.items()}
+    graph = tf.compat.v1.get_default_graph()
+    return graph.create_op(op, list(inputs), attrs=encoded, name=name).outputs[0]
+
+
+def _attribute(value: Any) -> AttrValue:
+    match value:
+        case tf.DType():
+            return AttrValue(type=value.as_datatype_enum)
+        case str():
+            return AttrValue(s=value.encode())
+        case [tf.DType(), *_]:
+            return AttrValue(list={"type": [item.as_datatype_enum for item in value]})
+        case [str(), *_]:
+            return AttrValue(list={"s": [item.encode() for item in value]})
+    return AttrValue(list={"i": value})

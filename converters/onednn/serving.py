@@ -1,0 +1,127 @@
+"""The exported function: the fast path and the portable path, and the choice between them."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from kquant import ops
+from kquant.converters.ir import IntLinear
+from kquant.converters.onednn import kernels, portable
+from kquant.converters.onednn.fused import FusedPath, plain
+from kquant.converters.onednn.lowering import is_matmul, lower, widen_groups
+from kquant.converters.onednn.names import op_name
+from kquant.graph import Graph, Node
+
+Emit = Callable[[Node, Sequence[tf.Tensor]], list[tf.Tensor]]
+
+_NARROW_WEIGHT = 64
+"""With weights no larger, and uint8 inputs, sums are exact without VNNI too."""
+
+_CALLS = {"PartitionedCall", "StatefulPartitionedCall"}
+
+
+def emit_model(graph: Graph, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+    """Add the model to the `tf.function` that is being traced, and return its outputs."""
+    inputs = [
+        tf.ensure_shape(x, graph.tensors[tensor].shape)
+        for x, tensor in zip(inputs, graph.inputs, strict=True)
+    ]
+    kernel_nodes = [node for node in graph.nodes if _uses_kernel(graph, node)]
+    is_narrow = all(np.abs(node.op.weights).max() <= _NARROW_WEIGHT for node in kernel_nodes)
+    graph = widen_groups(graph)
+    graph = _with_shared_functions(graph) if kernel_nodes else graph
+    constants = {
+        id(node.op.weights): tf.constant(_stored_weights(graph, node), tf.qint8, name="weights")
+        for node in graph.nodes
+        if isinstance(node.op, IntLinear)
+    }
+
+    def weights_of(node: Node) -> tf.Tensor | None:
+        return constants[id(node.op.weights)] if isinstance(node.op, IntLinear) else None
+
+    def fast_path() -> list[tf.Tensor]:
+        lowered = lower(graph, allow_signed=not is_narrow)
+        return _run(lowered, inputs, FusedPath(lowered, weights_of).emit)
+
+    def portable_path() -> list[tf.Tensor]:
+        return _run(graph, inputs, lambda node, x: portable.emit(graph, node, x, weights_of(node)))
+
+    if not kernel_nodes:
+        return fast_path()
+    # The kernels also mislabel the result of an empty batch.
+    usable = [tf.size(x) > 0 for x in inputs] + ([] if is_narrow else [kernels.sums_are_exact()])
+    outputs = tf.cond(tf.reduce_all(usable), lambda: _on_one_thread(fast_path), portable_path)
+    return tf.nest.flatten(outputs)
+
+
+def _uses_kernel(graph: Graph, node: Node) -> bool:
+    return isinstance(node.op, IntLinear) and graph.tensors[node.input].grid is not None
+
+
+def _stored_weights(graph: Graph, node: Node) -> np.ndarray:
+    """The weights in their kernel's layout. The portable path reshapes the same constant."""
+    linear, weights = node.op.linear, node.op.weights
+    if linear.kind == "embedding":
+        return weights.T
+    if linear.kind == "depthwise":
+        return weights.reshape(*weights.shape[:-2], linear.groups, -1)
+    return weights.reshape(weights.shape[-2:]) if is_matmul(graph, node) else weights
+
+
+def _with_shared_functions(graph: Graph) -> Graph:
+    """Make each heavy opaque node a function, so that both paths share its float weights."""
+    shared = {
+        node: [
+            replace(
+                node, op=replace(node.op, function=tf.function(node.op.function, autograph=False))
+            )
+        ]
+        for node in graph.nodes
+        if isinstance(node.op, ops.Opaque) and not node.op.is_light
+    }
+    return graph.rewritten(shared)
+
+
+def _run(graph: Graph, inputs: Sequence[tf.Tensor], emit: Emit) -> list[tf.Tensor]:
+    values = dict(zip(graph.inputs, inputs, strict=True))
+    for node in graph.nodes:
+        with tf.name_scope(op_name(node.name)):
+            results = emit(node, [values[tensor] for tensor in node.inputs])
+        for tensor, value in zip(node.outputs, results, strict=True):
+            value.set_shape(graph.tensors[tensor].shape)
+            values[tensor] = value
+    return [plain(values[tensor]) for tensor in graph.outputs]
+
+
+def _on_one_thread(path: Callable[[], list[tf.Tensor]]) -> list[tf.Tensor]:
+    """Run the ops in order on the calling thread; each kernel still uses every core.
+
+    That saves a hand-over between threads for each op, and keeps the kernels' caches warm.
+    """
+    attributes = {"_noinline": True}
+    traced = tf.function(path, autograph=False, experimental_attributes=attributes)
+    function = traced.get_concrete_function()
+    if _has_control_flow(function):  # It would wait for a second thread, and may never get one.
+        return function()
+    function.add_to_graph()
+    outputs = tf.raw_ops.StatefulPartitionedCall(
+        args=function.captured_inputs,
+        Tout=[value.dtype for value in function.outputs],
+        f=function,
+        executor_type="SINGLE_THREADED_EXECUTOR",
+    )
+    for value, inner in zip(outputs, function.outputs, strict=True):
+        value.set_shape(inner.shape)
+    return list(outputs)
+
+
+def _has_control_flow(function: Any) -> bool:
+    definition = function.graph.as_graph_def()
+    inner = (node for body in definition.library.function for node in body.node_def)
+    return any(
+        node.op not in _CALLS and any(value.HasField("func") for value in node.attr.values())
+        for node in (*definition.node, *inner)
+    )

@@ -1,0 +1,167 @@
+"""Reads data as users hold it, in batches of the size that suits us."""
+
+import itertools
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sized
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from kquant.errors import KQuantError
+from kquant.interface import Interface
+
+Batch = list[np.ndarray]
+"""One array for each of the model's inputs."""
+
+STREAM_LIMIT = 4096
+"""Samples read from a source that may never end, unless `steps` says otherwise."""
+
+
+def batches(
+    data: Any, interface: Interface, size: int, steps: int | None = None
+) -> Iterator[Batch]:
+    """The inputs in `data`, without labels. How `data` was batched makes no difference.
+
+    Args:
+        data: Whatever `model.fit` or `model.predict` takes, or a list of samples or batches.
+        size: Samples in a batch, unless the model fixes its own batch size.
+        steps: Read only this many elements of a dataset or generator.
+    """
+    fixed = interface.inputs[0].shape[0]
+    is_empty = True
+    for batch in _regrouped(_pieces(data, interface, steps), fixed or size):
+        batch = [port.cast(array) for port, array in zip(interface.inputs, batch, strict=True)]
+        _check_finite(batch, interface)
+        is_empty = False
+        yield [np.resize(array, (fixed, *array.shape[1:])) for array in batch] if fixed else batch
+    if is_empty:
+        raise KQuantError(
+            "The data is empty. Pass at least one sample; a generator that was read before "
+            "is used up, and must be made again."
+        )
+
+
+def peek(data: Any) -> tuple[Any, Any]:
+    """The inputs of the first batch, and data that still yields everything."""
+    if _is_in_memory(data):
+        first = data
+    elif isinstance(data, keras.utils.PyDataset):
+        first = data[0]
+    else:
+        first = next(iterator := _iterate(data), None)
+        if first is None:
+            raise KQuantError("The data is empty. Pass at least one sample.")
+        data = itertools.chain([first], iterator) if iterator is data else data
+    return first[0] if _is_labelled(first) else first, data
+
+
+def _is_in_memory(data: Any) -> bool:
+    return hasattr(data, "__array__") or isinstance(data, Mapping | list | tuple)
+
+
+def _is_labelled(element: Any) -> bool:
+    return isinstance(element, tuple) and 1 <= len(element) <= 3
+
+
+def _iterate(data: Any) -> Iterator[Any]:
+    if isinstance(data, keras.utils.PyDataset):
+        return map(data.__getitem__, itertools.islice(itertools.count(), data.num_batches))
+    if not isinstance(data, Iterable) or isinstance(data, str | bytes):
+        raise KQuantError(
+            "Data must be an array, a nest of arrays, a dataset or an iterable of batches; "
+            f"received {type(data).__name__}. Load the samples first."
+        )
+    return iter(data)
+
+
+def _pieces(data: Any, interface: Interface, steps: int | None) -> Iterator[Batch]:
+    if steps is not None and not (isinstance(steps, int | np.integer) and steps > 0):
+        raise KQuantError(f"`steps` must be a positive whole number or None; received {steps!r}.")
+    is_list = isinstance(data, list | tuple) and not _is_labelled(data)
+    if is_list and not data:
+        return
+    if _is_in_memory(data) and not (is_list and _lists_elements(data, interface)):
+        yield _inputs_of(data, interface, may_be_sample=False)
+        return
+    may_be_endless, count = steps is None and not _has_known_end(data), 0
+    for element in itertools.islice(_iterate(data), steps):
+        if may_be_endless and count >= STREAM_LIMIT:
+            warnings.warn(
+                f"The data may never end, so only its first {count} samples were read. "
+                "Pass `steps` to read more or fewer.",
+                stacklevel=2,
+            )
+            return
+        piece = _inputs_of(element, interface, may_be_sample=True)
+        count += max(len(piece[0]), 1)
+        yield piece
+
+
+def _lists_elements(data: Any, interface: Interface) -> bool:
+    """Whether a list holds samples or batches, as opposed to numbers or the model's inputs."""
+    if np.isscalar(data[0]):
+        return False
+    if len(interface.inputs) == 1 or len(data) != len(interface.inputs):
+        return True
+    try:
+        interface.flatten_inputs(data)
+    except KQuantError:
+        return isinstance(data[0], Mapping | list | tuple)
+    return False
+
+
+def _has_known_end(data: Any) -> bool:
+    if isinstance(data, keras.utils.PyDataset):
+        return data.num_batches is not None
+    if not isinstance(data, tf.data.Dataset):
+        return isinstance(data, Sized)
+    if data.cardinality() == tf.data.INFINITE_CARDINALITY:
+        raise KQuantError("The dataset repeats forever. Pass `steps`, or use `dataset.take(n)`.")
+    return bool(data.cardinality() >= 0)
+
+
+def _inputs_of(element: Any, interface: Interface, may_be_sample: bool) -> Batch:
+    """The first reading that fits: without labels or whole, as a batch or as one sample."""
+    readings = [element[0]] if _is_labelled(element) else []
+    if not readings or len(interface.inputs) > 1:
+        readings.append(element)
+    errors = []
+    for is_sample, reading in itertools.product((False, True)[: 1 + may_be_sample], readings):
+        try:
+            inputs = interface.flatten_inputs(reading, is_sample)
+        except KQuantError as error:
+            errors.append(error)
+            continue
+        if len({len(array) for array in inputs}) > 1:
+            raise KQuantError(
+                f"The inputs hold different numbers of samples: {[len(x) for x in inputs]}. "
+                "Give each input one entry for every sample."
+            )
+        return inputs
+    raise errors[0]
+
+
+def _regrouped(pieces: Iterable[Batch], size: int) -> Iterator[Batch]:
+    for _, alike in itertools.groupby(pieces, lambda piece: [x.shape[1:] for x in piece]):
+        waiting: list[Batch] = []
+        room = size
+        for piece in alike:
+            while len(piece[0]):
+                waiting.append([array[:room] for array in piece])
+                piece, room = [array[room:] for array in piece], room - len(waiting[-1][0])
+                if not room:
+                    yield [np.concatenate(parts) for parts in zip(*waiting, strict=True)]
+                    waiting, room = [], size
+        if waiting:
+            yield [np.concatenate(parts) for parts in zip(*waiting, strict=True)]
+
+
+def _check_finite(batch: Batch, interface: Interface) -> None:
+    for port, array in zip(interface.inputs, batch, strict=True):
+        if array.dtype.kind == "f" and not np.isfinite(array).all():
+            raise KQuantError(
+                f"The data for input {port.name!r} holds NaN or infinity. "
+                "Drop or repair those samples."
+            )

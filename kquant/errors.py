@@ -1,0 +1,14 @@
+"""The error that users see."""
+
+
+class KQuantError(Exception):
+    """Base of every error that a user can cause. The message names the cause and the remedy."""
+
+
+def first_line(error: BaseException) -> str:
+    """A library's error in few enough words to quote inside one of ours."""
+    text = str(error).replace("\x1b[1m", "").replace("\x1b[0m", "")
+    lines = [line.strip() for line in text.splitlines()]
+    # Keras opens with "Exception encountered when calling ..." and gives the cause below it.
+    causes = [line for line in lines if line and not line.startswith("Exception encountered")]
+    return causes[0][:200] if causes else type(error).__name__

@@ -1,0 +1,57 @@
+"""The export formats: how each is named, written and read."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from kquant.errors import KQuantError
+
+
+@dataclass(frozen=True)
+class Format:
+    """Attributes:
+    module: Has `write(graph, interface, path, **options)` and `read(path)`.
+    extra: The package extra that installs what the module imports.
+    """
+
+    name: str
+    suffix: str
+    module: str
+    extra: str | None = None
+    options: tuple[str, ...] = ()
+
+    def function(self, name: str) -> Callable[..., Any]:
+        try:
+            return getattr(import_module(f"kquant.converters.{self.module}"), name)
+        except ModuleNotFoundError as error:
+            raise KQuantError(
+                f"The {self.name} format needs the package {error.name!r}. "
+                f"In kquant's folder, run: pip install '.[{self.extra}]'"
+            ) from error
+
+
+SAVED_MODEL = Format("tf_saved_model", "", "onednn.saved_model")
+
+FORMATS = (
+    SAVED_MODEL,
+    Format("graph_def", ".pb", "onednn.graph_def"),
+    Format("onnx", ".onnx", "onnx", extra="onnx"),
+    Format("litert", ".tflite", "litert", extra="litert", options=("integer_io",)),
+)
+
+
+def format_of(path: Path, name: str | None = None) -> Format:
+    """The format called `name`, or else the one that the path's suffix stands for."""
+    by_suffix = next((known for known in FORMATS if known.suffix == path.suffix.lower()), None)
+    if name is None:
+        return by_suffix or SAVED_MODEL
+    named = next((known for known in FORMATS if known.name == name), None)
+    if named is None:
+        names = ", ".join(repr(known.name) for known in FORMATS)
+        raise KQuantError(f"`format` must be one of {names}; received {name!r}.")
+    if named is not (by_suffix or SAVED_MODEL):
+        ending = f"ends in {named.suffix!r}" if named.suffix else "names a folder"
+        raise KQuantError(f"Format {name!r} needs a path that {ending}; received {str(path)!r}.")
+    return named

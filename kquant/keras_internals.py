@@ -1,0 +1,118 @@
+"""Every use of a private Keras attribute, except those that copying a model needs.
+
+`keras.models.clone_model` lists calls too, but only those of a whole, valid Functional model.
+Unrolling a block needs the calls between any tensors, masks included.
+"""
+
+from collections.abc import Callable, Container, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import keras
+from keras.src.backend import get_keras_mask, set_keras_mask
+from keras.src.models import Functional
+
+__all__ = ["Functional", "get_keras_mask", "set_keras_mask"]
+
+
+@dataclass(frozen=True, eq=False)
+class RecordedCall:
+    """One symbolic call of a layer or of a `keras.ops` function.
+
+    Attributes:
+        tensors: The symbolic tensors among the arguments.
+        masks: The mask that each of those carries, or None.
+    """
+
+    operation: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    tensors: list[keras.KerasTensor]
+    masks: list[keras.KerasTensor | None]
+    outputs: list[keras.KerasTensor]
+
+    def filled(self, value_of: Callable[[keras.KerasTensor], Any]) -> tuple[Any, dict[str, Any]]:
+        """The arguments, with each symbolic tensor swapped for its value."""
+        return keras.tree.map_structure(
+            lambda leaf: value_of(leaf) if isinstance(leaf, keras.KerasTensor) else leaf,
+            (self.args, self.kwargs),
+        )
+
+
+def recorded_calls(
+    outputs: Sequence[keras.KerasTensor], known: Container[int]
+) -> list[RecordedCall]:
+    """The calls that lead to `outputs` from the tensors whose `id` is `known`, in order."""
+    calls: list[RecordedCall] = []
+    seen = set()
+    pending: list[Any] = list(reversed(outputs))
+    while pending:  # Not recursive, since models can be thousands of layers deep.
+        item = pending.pop()
+        if isinstance(item, RecordedCall):
+            calls.append(item)
+        elif item is not None and id(item) not in known:
+            operation, index, _ = item._keras_history
+            node = operation._inbound_nodes[index]
+            if node.is_input:
+                raise ValueError(f"it reads {item.name}, which is not among its inputs")
+            if node not in seen:
+                seen.add(node)
+                call = _recorded(node)
+                pending += [call, *reversed(call.tensors + call.masks)]
+    return calls
+
+
+def _recorded(node: Any) -> RecordedCall:
+    arguments = node.arguments
+    tensors = list(arguments.keras_tensors)
+    is_layer = isinstance(node.operation, keras.Layer)
+    masks = [mask_of(tensor) if is_layer else None for tensor in tensors]
+    return RecordedCall(
+        node.operation, arguments.args, arguments.kwargs, tensors, masks, node.outputs
+    )
+
+
+def mask_of(tensor: keras.KerasTensor) -> keras.KerasTensor | None:
+    mask = get_keras_mask(tensor)
+    return mask if isinstance(mask, keras.KerasTensor) else None
+
+
+def inner_layers(layer: keras.Layer) -> list[keras.Layer]:
+    """Every layer inside `layer`, at any depth."""
+    return layer._flatten_layers(include_self=False)
+
+
+def input_structure(model: keras.Model) -> Any:
+    """The nest of `keras.Input`s that a Functional or Sequential model takes, else None."""
+    graph = getattr(model, "_functional", model)
+    return getattr(graph, "_inputs_struct", None)
+
+
+def output_names(model: keras.Model) -> list[str]:
+    """The names that `compile` knows a Functional or Sequential model's outputs by."""
+    return list(getattr(getattr(model, "_functional", model), "output_names", None) or ())
+
+
+@contextmanager
+def unlocked(model: keras.Model) -> Iterator[None]:
+    """Let a model that is already built take more layers."""
+    model._tracker.unlock()
+    yield
+    model._tracker.lock()
+
+
+def own_metrics(model: keras.Model) -> list[keras.Metric]:
+    """The metrics that a model holds as attributes, whatever its `metrics` property says."""
+    return list(model._metrics)
+
+
+@contextmanager
+def overriding(layer: keras.Layer, **methods: Callable[..., Any]) -> Iterator[None]:
+    """Replace methods on one layer for a while, unseen by Keras's attribute tracking."""
+    vars(layer).update(methods)
+    try:
+        yield
+    finally:
+        for name in methods:
+            del vars(layer)[name]

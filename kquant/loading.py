@@ -1,0 +1,54 @@
+"""Runs any export from NumPy."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from kquant.errors import KQuantError, first_line
+from kquant.formats import SAVED_MODEL, format_of
+from kquant.interface import Interface, Runner, pack
+
+
+class LoadedModel:
+    """Call it with inputs in the model's own structure; outputs come back in theirs.
+
+    Attributes:
+        interface: The names, shapes and dtypes of the inputs and outputs.
+    """
+
+    def __init__(self, interface: Interface, runner: Runner) -> None:
+        self.interface, self._runner = interface, runner
+
+    def __call__(self, inputs: Any) -> Any:
+        ports = self.interface.inputs
+        arrays = zip(ports, self.interface.flatten_inputs(inputs), strict=True)
+        return pack(self.interface.output_nest, self.run([port.cast(x) for port, x in arrays]))
+
+    def run(self, inputs: list[np.ndarray]) -> list[np.ndarray]:
+        """Flat inputs of the right dtypes to flat outputs."""
+        try:
+            return self._runner(inputs)
+        except Exception as error:  # Each runtime has errors of its own.
+            raise KQuantError(
+                f"The model cannot run on inputs of shape {[x.shape for x in inputs]}: "
+                f"{first_line(error)}. Pass inputs that the float model accepts."
+            ) from error
+
+
+def load(path: str | os.PathLike[str]) -> LoadedModel:
+    """Open a SavedModel folder, or a `.pb`, `.onnx` or `.tflite` file, that kquant exported."""
+    path = Path(path)
+    if not path.exists():
+        raise KQuantError(f"There is no file or folder at {str(path)!r}. Check the path.")
+    read = (SAVED_MODEL if path.is_dir() else format_of(path)).function("read")
+    try:
+        return LoadedModel(*read(path))
+    except KQuantError:
+        raise
+    except Exception as error:  # Each parser has errors of its own.
+        raise KQuantError(
+            f"{str(path)!r} is damaged, or is not a kquant export ({first_line(error)}). Export "
+            "the model again; to open a `.keras` file, use `keras.models.load_model`."
+        ) from error

@@ -1,0 +1,98 @@
+"""Finds the fused groups: one chain with optional slots.
+
+    conv or dense -> batch norm and other affine layers -> dropout -> add -> relu
+
+A pad in front needs no slot: it moves codes, and a pass folds it into the conv's padding.
+"""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from itertools import pairwise
+
+from kquant import ops
+from kquant.config import Settings
+from kquant.graph import Graph, Node
+
+
+@dataclass(frozen=True, eq=False)
+class Chain:
+    """A Linear node and what fuses onto it.
+
+    Attributes:
+        partial: The conv's side of the residual add.
+        summand: The other side.
+    """
+
+    nodes: tuple[Node, ...]
+    partial: str | None = None
+    summand: str | None = None
+
+    @staticmethod
+    def of(nodes: tuple[Node, ...]) -> "Chain":
+        for before, node in pairwise(nodes):
+            if isinstance(node.op, ops.Add):
+                (summand,) = set(node.inputs) - {before.output}
+                return Chain(nodes, before.output, summand)
+        return Chain(nodes)
+
+    @property
+    def head(self) -> Node:
+        return self.nodes[0]
+
+    @property
+    def output(self) -> str:
+        return self.nodes[-1].output
+
+    @property
+    def clip(self) -> ops.Activation | None:
+        last = self.nodes[-1].op
+        return last if isinstance(last, ops.Activation) else None
+
+
+def find_chains(
+    graph: Graph, settings: Mapping[Node, Settings], too_small: Collection[Node]
+) -> list[Chain]:
+    """The chain of every Linear node that has int8 weights, in the order that they end."""
+    free = {node for node in graph.nodes if settings[node].mode != "float"}
+    chains = []
+    # Last first: where two convs meet in one add, the later one takes it.
+    for node in reversed(graph.nodes):
+        if isinstance(node.op, ops.Linear) and node in free and node not in too_small:
+            chains.append(Chain.of(_match(graph, node, free, settings[node].mode)))
+    ending_at = {chain.nodes[-1]: chain for chain in chains}
+    return [ending_at[node] for node in graph.nodes if node in ending_at]
+
+
+def _match(graph: Graph, head: Node, free: set[Node], mode: str) -> tuple[Node, ...]:
+    chain = [head]
+
+    def following(kind: type) -> Node | None:
+        node = graph.sole_reader(chain[-1].output, kind)
+        return node if node in free else None
+
+    def take(node: Node) -> None:
+        chain.append(node)
+        free.remove(node)
+
+    if head.op.kind == "embedding":
+        return (head,)
+    while node := following(ops.Affine):
+        if node.op.is_batch_norm and any(taken.op.is_batch_norm for taken in chain[1:]):
+            break
+        take(node)
+    if mode != "static":
+        return tuple(chain)
+    while node := following(ops.Identity):
+        take(node)
+    if (node := following(ops.Add)) and _can_sum(graph, head.op, node):
+        take(node)
+    if (node := following(ops.Activation)) and node.op.is_clip:
+        take(node)
+    return tuple(chain)
+
+
+def _can_sum(graph: Graph, linear: ops.Linear, add: Node) -> bool:
+    """Only plain and depthwise convs add a residual, and they do not broadcast it."""
+    left, right = (graph.tensors[tensor] for tensor in add.inputs)
+    plain = linear.kind == "depthwise" or (linear.kind == "conv" and linear.groups == 1)
+    return plain and left == right

@@ -1,0 +1,98 @@
+"""Names activations by what they compute, so that every spelling gives the same graph.
+
+`ReLU(6)`, `tf.nn.relu6` and `clip(x, 0, 6)` are one function, as are "hard_swish" and
+`x * relu6(x + 3) / 6`. Each candidate is run on a probe and compared with the known ones.
+"""
+
+import inspect
+from collections.abc import Mapping
+from functools import cache
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from kquant import float_ops, ops
+from kquant.graph import Graph, Node
+from kquant.layers.calls import Call
+from kquant.tracing.recognize import POINTWISE, ActivationArgument
+
+# Dense where activations bend, and far out to find any cap. The last value gives the slope.
+_PROBE = np.concatenate([np.linspace(-7, 7, 113), [-1e6, 1e6, -50, 50, -1]]).astype(np.float32)
+
+_LONGEST_SPELLING = 8
+"""Tensors further back than this are not tried as an activation's input."""
+
+
+def name_activations(graph: Graph, calls: dict[Node, Call], probed: set[Node]) -> dict[Node, Node]:
+    """Replacements for the nodes that end a known activation. `calls` gains their entries."""
+    # For each tensor: its value on the probe, as a function of each of a few earlier tensors.
+    curves: dict[str, dict[str, np.ndarray]] = {}
+    replacements = {}
+    for node in graph.nodes:
+        if not _may_be_pointwise(graph, node, calls[node], probed):
+            continue
+        known = [{**curves.get(tensor, {}), tensor: _PROBE} for tensor in node.inputs]
+        sources = [source for source in known[0] if all(source in other for other in known)]
+        curves[node.output] = {}
+        for source in sources[-_LONGEST_SPELLING:]:
+            curve = _run(graph, node, calls[node], [values[source] for values in known])
+            if curve is not None:
+                curves[node.output][source] = curve
+        if found := _best_match(curves[node.output]):
+            source, activation = found
+            replacements[node] = Node(node.name, activation, (source,), node.outputs)
+            calls[replacements[node]] = Call(activation, calls[node].layer)
+    return replacements
+
+
+def _best_match(curves: Mapping[str, np.ndarray]) -> tuple[str, ops.Activation] | None:
+    """The earliest source wins, so that relu then minimum is one relu6."""
+    for source, curve in curves.items():
+        if activation := _identify(curve):
+            return source, activation
+    return None
+
+
+def is_probed(operation: object, name: str) -> bool:
+    """Whether a call can be run on the probe: it has no state and no training behaviour."""
+    if type(operation) is keras.layers.Lambda:
+        return "training" not in inspect.signature(operation.function).parameters
+    return name in POINTWISE
+
+
+def _may_be_pointwise(graph: Graph, node: Node, call: Call, probed: set[Node]) -> bool:
+    types = {graph.tensors[tensor] for tensor in (*node.inputs, *node.outputs)}
+    if len(types) > 1 or len(node.outputs) > 1 or types.pop().dtype != "float32":
+        return False
+    if isinstance(node.op, ops.Affine):
+        is_fixed = node.op.scale is not None and not call.variables
+        return is_fixed and node.op.scale.size == node.op.offset.size == 1
+    if isinstance(call, ActivationArgument):
+        return not getattr(getattr(call.layer, "activation", None), "variables", None)
+    return isinstance(node.op, ops.Add | ops.Multiply) or (node in probed and not call.variables)
+
+
+def _run(graph: Graph, node: Node, call: Call, inputs: list[np.ndarray]) -> np.ndarray | None:
+    shape = (*(1,) * (len(graph.tensors[node.output].shape) - 1), -1)
+    try:
+        with keras.StatelessScope():
+            (result,) = call([tf.constant(values.reshape(shape)) for values in inputs])
+    except Exception:  # User code that needs its real shape is no plain activation.
+        return None
+    return result.numpy().ravel() if result.shape.num_elements() == _PROBE.size else None
+
+
+def _identify(curve: np.ndarray) -> ops.Activation | None:
+    for name, known in _known_curves().items():
+        if np.allclose(curve, known, rtol=1e-5, atol=1e-5):
+            return ops.Activation(name)
+    slope = float(-curve[-1])
+    if 0 < slope < 1 and np.allclose(curve, np.maximum(_PROBE, slope * _PROBE), rtol=1e-5):
+        return ops.Activation("leaky_relu", slope)
+    return None
+
+
+@cache
+def _known_curves() -> dict[str, np.ndarray]:
+    return {name: known(_PROBE).numpy() for name, known in float_ops.ACTIVATIONS.items()}

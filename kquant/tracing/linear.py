@@ -1,0 +1,130 @@
+"""Recognizes the layers that have a kernel."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import tensorflow as tf
+from keras import layers
+
+from kquant import ops
+from kquant.graph import Tensor
+from kquant.layers.calls import Call, LinearCall
+
+Stage = tuple[Call, Tensor]
+"""One node of a layer that takes several, and the type of its output."""
+
+
+def is_stock(layer: Any, *classes: type[keras.Layer]) -> bool:
+    """Whether `layer` is one of `classes` and still computes what that class does."""
+    methods = ("call", "convolution_op")
+    return any(
+        isinstance(layer, kind)
+        and all(getattr(type(layer), name, None) is getattr(kind, name, None) for name in methods)
+        for kind in classes
+    )
+
+
+def linear_stages(layer: Any, x: Tensor, y: Tensor) -> list[Stage] | None:
+    """The nodes of a conv, dense or embedding layer, without its activation."""
+    if is_stock(layer, layers.Embedding):
+        op = ops.Linear("embedding", (layer.output_dim, layer.input_dim))
+        return [(LinearCall(op, layer, lambda: tf.transpose(layer.embeddings)), y)]
+    if x.dtype != "float32":
+        return None
+    if is_stock(layer, layers.Dense):
+        return [(_call(layer, "dense", layer.kernel.shape, "kernel"), y)]
+    if is_stock(layer, layers.EinsumDense):
+        return _einsum(layer, x, y)
+    if is_stock(layer, layers.Conv1D, layers.Conv2D):
+        is_depthwise = layer.groups == x.channels > 1
+        kind: ops.LinearKind = "depthwise" if is_depthwise else "conv"
+        return [(_call(layer, kind, layer.kernel.shape, "kernel", _window(layer), layer.groups), y)]
+    if is_stock(layer, layers.DepthwiseConv1D, layers.DepthwiseConv2D):
+        return [(_depthwise(layer, "kernel", has_bias=True), y)]
+    if is_stock(layer, layers.SeparableConv1D, layers.SeparableConv2D):
+        depthwise = _depthwise(layer, "depthwise_kernel", has_bias=False)
+        window = ops.Window.pointwise(layer.rank)
+        pointwise = _call(layer, "conv", layer.pointwise_kernel.shape, "pointwise_kernel", window)
+        return [(depthwise, Tensor((*y.shape[:-1], depthwise.op.kernel_shape[-1]))), (pointwise, y)]
+    if is_stock(layer, layers.Conv1DTranspose, layers.Conv2DTranspose):
+        return _transposed(layer, y)
+    return None
+
+
+def _window(layer: Any) -> ops.Window:
+    size, dilations = tuple(layer.kernel_size), tuple(layer.dilation_rate)
+    padding: Any = "same" if layer.padding == "same" else ((0, 0),) * len(size)
+    if layer.padding == "causal":
+        padding = (((size[0] - 1) * dilations[0], 0),)
+    return ops.Window(size, tuple(layer.strides), dilations, padding)
+
+
+def _bias_of(layer: Any) -> Callable[[], Any]:
+    return lambda: None if layer.bias is None else tf.reshape(layer.bias, [-1])
+
+
+def _call(
+    layer: Any,
+    kind: ops.LinearKind,
+    shape: tuple[int, ...],
+    attribute: str,
+    window: ops.Window | None = None,
+    groups: int = 1,
+    has_bias: bool = True,
+) -> LinearCall:
+    op = ops.Linear(kind, tuple(shape), window, groups)
+    return LinearCall(
+        op,
+        layer,
+        lambda: tf.reshape(getattr(layer, attribute), op.kernel_shape),
+        _bias_of(layer) if has_bias else lambda: None,
+    )
+
+
+def _depthwise(layer: Any, attribute: str, has_bias: bool) -> LinearCall:
+    *size, channels, multiplier = getattr(layer, attribute).shape
+    shape = (*size, 1, channels * multiplier)
+    kind: ops.LinearKind = "depthwise" if channels > 1 else "conv"
+    return _call(layer, kind, shape, attribute, _window(layer), channels, has_bias)
+
+
+def _transposed(layer: Any, y: Tensor) -> list[Stage] | None:
+    if layer.output_padding is not None or max(layer.dilation_rate) > 1:
+        return None
+    *size, outputs, inputs = layer.kernel.shape
+    op = ops.Linear("transposed", (*size, inputs, outputs), _window(layer))
+    call = LinearCall(op, layer, lambda: tf.linalg.matrix_transpose(layer.kernel), _bias_of(layer))
+    return [(call, y)]
+
+
+def _einsum(layer: Any, x: Tensor, y: Tensor) -> list[Stage] | None:
+    """A dense layer between reshapes, if the equation contracts trailing axes in order."""
+    operands, result = layer.equation.replace(" ", "").split("->")
+    left, kernel = operands.split(",")
+    summed = "".join(axis for axis in kernel if axis in left)
+    made = kernel.removeprefix(summed)
+    if not (summed and made) or left.removesuffix(summed) + made != result or summed in result:
+        return None
+    inputs = math.prod(layer.kernel.shape[: len(summed)])
+    features = tuple(layer.kernel.shape[len(summed) :])
+    if layer.bias is not None and tuple(layer.bias.shape) != features:
+        return None
+    leading, outputs = x.shape[: -len(summed)], math.prod(features)
+    stages: list[Stage] = []
+    if len(summed) > 1:
+        stages.append((_regroup(layer, len(leading), (inputs,)), Tensor((*leading, inputs))))
+    stages.append((_call(layer, "dense", (inputs, outputs), "kernel"), Tensor((*leading, outputs))))
+    if len(made) > 1:
+        stages.append((_regroup(layer, len(leading), features), y))
+    return stages
+
+
+def _regroup(layer: keras.Layer, kept_axes: int, features: tuple[int, ...]) -> Call:
+    """Splits or merges heads. It stays float, so that each head's channels keep their scales."""
+
+    def reshape(x: tf.Tensor) -> list[tf.Tensor]:
+        return [keras.ops.reshape(x, (*keras.ops.shape(x)[:kept_axes], *features))]
+
+    return Call(ops.Opaque("splits or merges attention heads", True, reshape), layer)

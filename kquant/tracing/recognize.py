@@ -1,0 +1,144 @@
+"""Says what one recorded Keras call is: known ops, or an opaque one with a reason."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+from keras import layers
+
+from kquant import ops
+from kquant.graph import Tensor
+from kquant.keras_internals import RecordedCall
+from kquant.layers.calls import KerasCall, with_mask
+from kquant.tracing.linear import Stage, is_stock, linear_stages
+from kquant.tracing.weightless import stock_name, weightless_call
+
+_TRAINING_ONLY = (
+    layers.Dropout,
+    layers.SpatialDropout1D,
+    layers.SpatialDropout2D,
+    layers.GaussianNoise,
+    layers.GaussianDropout,
+    layers.AlphaDropout,
+    layers.ActivityRegularization,
+    layers.Identity,
+)
+
+_MASK_READERS = (layers.BatchNormalization, layers.GlobalAveragePooling1D, layers.Multiply)
+
+POINTWISE = {
+    *("Activation", "ReLU", "LeakyReLU", "ELU", "Relu", "Relu6", "LeakyRelu", "Elu", "Selu"),
+    *("Silu", "HardSilu", "Sigmoid", "HardSigmoid", "Gelu", "Tanh", "Softplus", "Erf"),
+    *("Clip", "Minimum", "Maximum", "Negative", "Square", "Sqrt", "Rsqrt", "Abs", "Exp", "Power"),
+    *("Add", "Subtract", "Multiply", "Divide", "TrueDivide"),
+}
+
+_LIGHT = {
+    *POINTWISE,
+    *("PReLU", "Average", "Softmax", "Cast", "Where", "Mean", "Sum", "Variance"),
+    *("LayerNormalization", "GroupNormalization", "RMSNormalization", "UnitNormalization"),
+}
+
+
+def tensor_type(tensor: keras.KerasTensor) -> Tensor:
+    dtype = "float32" if tensor.dtype in ("float16", "bfloat16") else tensor.dtype
+    return Tensor(tuple(tensor.shape), dtype)
+
+
+def is_no_op(call: RecordedCall) -> bool:
+    """Keras leaves conversions between equal types wherever one model calls another."""
+    is_conversion = stock_name(call.operation) in ("Cast", "ConvertToTensor")
+    return is_conversion and tensor_type(call.tensors[0]) == tensor_type(call.outputs[0])
+
+
+def known_stages(call: RecordedCall) -> list[Stage] | None:
+    """The nodes of a call that kquant understands. The first reads the call's tensors."""
+    operation = call.operation
+    if len(call.outputs) != 1 or obstacle(call):
+        return None
+    inputs, y = [tensor_type(tensor) for tensor in data_inputs(call)], tensor_type(call.outputs[0])
+    if y.dtype != "float32":
+        return None
+    if is_stock(operation, *_TRAINING_ONLY) and inputs[0] == y:
+        return [(keras_call(call, ops.Identity(), masked=False), y)]
+    if stages := linear_stages(operation, inputs[0], y):
+        activation = getattr(operation, "activation", None)
+        if activation not in (None, keras.activations.linear):
+            stages.append((_activation_call(operation, activation), y))
+    elif weightless := weightless_call(call, inputs, y):
+        stages = [(weightless, y)]
+    if stages and getattr(operation, "activity_regularizer", None):
+        stages.append((activity_loss(operation), y))
+    return stages
+
+
+def data_inputs(call: RecordedCall) -> list[keras.KerasTensor]:
+    """The call's tensors, less any that Keras passed as the `mask` argument."""
+    masks = keras.tree.flatten(call.kwargs.get("mask"))
+    return [tensor for tensor in call.tensors if not any(tensor is mask for mask in masks)]
+
+
+def obstacle(call: RecordedCall) -> str | None:
+    """Why a call stays as it is, whatever its class."""
+    operation = call.operation
+    if getattr(operation, "data_format", None) == "channels_first":
+        return "channels_first has no int8 kernels; build the model channels_last"
+    if getattr(operation, "quantization_mode", None):
+        return "already quantized by Keras"
+    is_masked = any(mask is not None for mask in call.masks) or data_inputs(call) != call.tensors
+    if is_masked and isinstance(operation, _MASK_READERS):
+        return "its result depends on a mask"
+    return None
+
+
+def opaque_call(call: RecordedCall, reason: str | None) -> KerasCall:
+    """The call as Keras would make it. It reads the call's tensors, then their masks."""
+    name = stock_name(call.operation)
+    kind = call.operation.activation if name == "Activation" else type(call.operation)
+    reason = reason or obstacle(call) or f"no int8 kernel for {getattr(kind, '__name__', name)}"
+    is_light = name in _LIGHT and tensor_type(call.outputs[0]).dtype == "float32"
+    return keras_call(call, ops.Opaque(reason, is_light), masked=True)
+
+
+def keras_call(call: RecordedCall, op: Any, masked: bool) -> KerasCall:
+    operation = call.operation
+    layer = operation if isinstance(operation, keras.Layer) else None
+    tensors = call.tensors if masked else data_inputs(call)
+    masks = call.masks if masked else [None] * len(tensors)
+
+    def run(inputs: Sequence[tf.Tensor], training: Any) -> Any:
+        mask_values = iter(inputs[len(tensors) :])
+        values = {
+            id(tensor): value if mask is None else with_mask(value, next(mask_values))
+            for tensor, mask, value in zip(tensors, masks, inputs, strict=False)
+        }
+        args, kwargs = call.filled(lambda tensor: values.get(id(tensor)))
+        if layer is not None and kwargs.get("training") is not False:
+            kwargs["training"] = training
+        return operation(*args, **kwargs)
+
+    leaves = keras.tree.flatten((call.args, call.kwargs))
+    return KerasCall(op, layer, run, tuple(v for v in leaves if isinstance(v, keras.Variable)))
+
+
+def _activation_call(layer: keras.Layer, activation: Any) -> KerasCall:
+    name = getattr(activation, "__name__", type(activation).__name__)
+    is_light = getattr(activation, "__module__", "").startswith("keras.src.activations")
+    op = ops.Opaque(f"no int8 kernel for {name}", is_light)
+    return ActivationArgument(op, layer, lambda inputs, _: activation(inputs[0]))
+
+
+class ActivationArgument(KerasCall):
+    """The `activation=` of a conv or dense layer."""
+
+
+def activity_loss(layer: keras.Layer) -> KerasCall:
+    """The layer's activity regularizer, which Keras would apply in `__call__`."""
+
+    def run(inputs: Sequence[tf.Tensor], training: Any) -> tf.Tensor:
+        (x,) = inputs
+        layer.add_loss(layer.activity_regularizer(x) / tf.cast(tf.shape(x)[0], x.dtype))
+        return x
+
+    return KerasCall(ops.Identity(), layer, run)

@@ -1,0 +1,158 @@
+"""Opens up a block: runs its `call` on symbolic tensors, and checks that nothing was lost."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+from keras import layers
+
+from kquant.errors import first_line
+from kquant.keras_internals import (
+    Functional,
+    RecordedCall,
+    overriding,
+    recorded_calls,
+    set_keras_mask,
+)
+from kquant.layers.annotate import Annotate
+from kquant.layers.fake_quantize import FakeQuantize
+from kquant.tracing.linear import is_stock
+from kquant.tracing.recognize import opaque_call, tensor_type
+
+_STOCK_BLOCKS = (layers.Lambda, layers.MultiHeadAttention, layers.GroupQueryAttention)
+
+_TRIAL_LENGTHS = (32, 8, 128)
+"""Tried in turn for unknown heights, widths and lengths."""
+
+
+class UnrollError(Exception):
+    """The block has to stay whole. The message says why."""
+
+
+@dataclass(frozen=True)
+class Unrolled:
+    """A block's results and added losses, as symbolic tensors that remember their calls."""
+
+    result: Any
+    losses: list[keras.KerasTensor]
+
+    @property
+    def outputs(self) -> list[keras.KerasTensor]:
+        return [tensor for tensor in keras.tree.flatten(self.result) if tensor is not None]
+
+
+def is_block(operation: Any) -> bool:
+    """Whether `operation` may be made of ops that kquant knows."""
+    if not isinstance(operation, keras.Layer) or isinstance(operation, FakeQuantize):
+        return False
+    is_stock_layer = type(operation).__module__.startswith("keras.src.layers")
+    return not is_stock_layer or isinstance(operation, _STOCK_BLOCKS)
+
+
+def unroll(call: RecordedCall, check: bool) -> Unrolled:
+    """One level of a block. `check` compares it with the block itself on random input."""
+    block = call.operation
+    try:
+        unrolled = _call_symbolically(call)
+        inner = recorded_calls(unrolled.outputs + unrolled.losses, _leaves(call))
+    except UnrollError:
+        raise
+    except Exception as error:  # The user's code may raise anything on a symbolic tensor.
+        raise UnrollError(f"its `call` cannot be traced: {first_line(error)}") from error
+    if check and not is_stock(block, Functional, keras.Sequential, Annotate):
+        _check(call, inner, unrolled)
+    return unrolled
+
+
+def _leaves(call: RecordedCall) -> dict[int, keras.KerasTensor]:
+    return {id(tensor): tensor for tensor in call.tensors + call.masks if tensor is not None}
+
+
+def _call_symbolically(call: RecordedCall) -> Unrolled:
+    block, results, losses = call.operation, [], []
+
+    def run_call(*args: Any, **kwargs: Any) -> Any:
+        results.append(block.call(*args, **kwargs))
+        return keras.tree.map_structure(
+            lambda y: None if y is None else keras.KerasTensor(y.shape, y.dtype), results[0]
+        )
+
+    # In training mode, so that an inner `training=False` shows as the model's own choice.
+    kwargs = {**call.kwargs, "training": call.kwargs.get("training") is not False}
+    # Going through `__call__` lets Keras fill in masks and the training flag as it always does.
+    with (
+        keras.StatelessScope() as scope,
+        overriding(block, compute_output_spec=run_call, add_loss=losses.append),
+    ):
+        _restore_masks(call)
+        try:
+            block(*call.args, **kwargs)
+        finally:
+            _restore_masks(call)  # Attention layers strip them from their inputs.
+    unrolled = Unrolled(results[0], keras.tree.flatten(losses))
+    if scope.state_mapping:
+        raise UnrollError("its `call` draws random numbers or updates variables itself")
+    if not all(isinstance(y, keras.KerasTensor) for y in unrolled.outputs + unrolled.losses):
+        raise UnrollError("it has an output or a loss that does not depend on its inputs")
+    return unrolled
+
+
+def _restore_masks(call: RecordedCall) -> None:
+    for tensor, mask in zip(call.tensors, call.masks, strict=True):
+        set_keras_mask(tensor, mask)
+
+
+def _check(call: RecordedCall, inner: list[RecordedCall], unrolled: Unrolled) -> None:
+    # Other weights than tracing saw, to catch any that `call` computed into a constant.
+    weights = [(v, v * 1.1 + 1e-3) for v in call.operation.weights if "float" in v.dtype]
+    generator = np.random.default_rng(0)
+    for length in _TRIAL_LENGTHS:
+        values = {key: _random(t, length, generator) for key, t in _leaves(call).items()}
+        try:
+            expected = [_replay([call], values, call.outputs, weights, mode) for mode in (0, 1)]
+        except Exception:  # The block rejects this size.
+            continue
+        for mode, name in enumerate(("inference", "training")):
+            try:
+                actual = _replay(inner, values, unrolled.outputs, weights, mode)
+            except Exception as error:
+                raise UnrollError(f"its traced form fails: {first_line(error)}") from error
+            if len(actual) != len(expected[mode]) or not all(map(_close, expected[mode], actual)):
+                raise UnrollError(f"its traced form gives other results in {name}")
+        return
+    raise UnrollError("it rejects random input, so its traced form cannot be checked")
+
+
+def _random(tensor: keras.KerasTensor, length: int, generator: np.random.Generator) -> tf.Tensor:
+    shape = [size or (length if axis else 2) for axis, size in enumerate(tensor.shape)]
+    dtype = tensor_type(tensor).dtype
+    if dtype == "string":
+        return tf.fill(shape, "a")
+    if "float" in dtype:
+        return tf.constant(generator.standard_normal(shape, np.float32), dtype)
+    return tf.cast(generator.random(shape) < 0.8, dtype)  # Valid as a token, an index or a mask.
+
+
+def _replay(
+    calls: list[RecordedCall],
+    inputs: dict[int, tf.Tensor],
+    outputs: list[keras.KerasTensor],
+    weights: list[tuple[keras.Variable, tf.Tensor]],
+    training: int,
+) -> list[np.ndarray]:
+    values = dict(inputs)
+    with keras.StatelessScope(weights):  # Also replays the same dropout masks.
+        for call in calls:
+            arguments = [values[id(t)] for t in call.tensors + call.masks if t is not None]
+            results = opaque_call(call, None)(arguments, bool(training))
+            values.update(zip(map(id, call.outputs), results, strict=True))
+    return [values[id(tensor)].numpy() for tensor in outputs]
+
+
+def _close(expected: np.ndarray, actual: np.ndarray) -> bool:
+    if expected.shape != actual.shape or expected.dtype.kind != "f":
+        return np.array_equal(expected, actual)
+    largest = np.abs(expected[np.isfinite(expected)]).max(initial=0)
+    return np.allclose(expected, actual, rtol=1e-4, atol=1e-4 * largest, equal_nan=True)

@@ -1,0 +1,120 @@
+"""Runs a written export against the simulation.
+
+Two correct runtimes differ wherever a value falls near a rounding tie, and a deep network
+amplifies that up to the size of its quantization noise. So the bar is set by how far the
+simulation moves from itself when its own ties are disturbed.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+import tensorflow as tf
+
+from kquant.errors import KQuantError, first_line
+from kquant.interface import Port
+from kquant.layers.fake_quantize import FakeQuantize
+from kquant.layers.records import InputRange
+from kquant.layers.simulation import Simulation
+from kquant.loading import LoadedModel
+from kquant.numerics import sqnr
+from kquant.planner.cost import elements
+
+ENOUGH = 30.0
+"""In dB. Agreement this close always passes."""
+
+MARGIN = 12.0
+"""In dB. How much further off than the disturbed simulation an export may be."""
+
+_DISTURBANCE = 0.1
+"""In steps."""
+
+_TRIAL_LENGTHS = (64, 16, 256)
+"""For unknown sizes of a model that has seen no data."""
+
+
+def verify(simulation: Simulation, exported: LoadedModel) -> float:
+    """The export's SQNR against the simulation, on the output where it is lowest."""
+    inputs, expected = _inputs_and_answers(simulation, exported.interface.inputs)
+    actual = exported.run(inputs)
+    ports, agreements, disturbed = exported.interface.outputs, [float("inf")], None
+    for index, port in enumerate(ports):
+        want, got = expected[index], actual[index]
+        if want.shape != got.shape:
+            raise _mismatch(port, f"has shape {got.shape} where the simulation has {want.shape}")
+        if want.dtype.kind != "f":  # One tie can flip an argmax, so only its shape is held.
+            continue
+        agreements.append(_agreement(want, got))
+        if not agreements[-1] >= ENOUGH:
+            disturbed = disturbed or _disturbed(simulation, inputs)
+            floor = min(_agreement(want, disturbed[index]) - MARGIN, ENOUGH)
+            if not agreements[-1] >= floor:
+                raise _mismatch(
+                    port, f"agrees to {agreements[-1]:.1f} dB, not the {floor:.1f} dB expected"
+                )
+    return min(agreements)
+
+
+def _agreement(want: np.ndarray, got: np.ndarray) -> float:
+    finite = np.isfinite(want)  # Made-up inputs may be outside what a logarithm takes.
+    return sqnr(want[finite], got[finite])
+
+
+def _mismatch(port: Port, fault: str) -> KQuantError:
+    return KQuantError(
+        f"The export does not match the simulation, so it was not kept: output {port.name!r} "
+        f"{fault}. Keep unusual layers in float with a Rule, and report this as a bug."
+    )
+
+
+def _inputs_and_answers(
+    simulation: Simulation, ports: Sequence[Port]
+) -> tuple[list[np.ndarray], list[np.ndarray]]:
+    largest = max(elements(tensor.shape) for tensor in simulation.graph.tensors.values())
+    batch = int(np.clip((1 << 20) // largest, 2, 32))
+    for length in _TRIAL_LENGTHS:
+        generator = np.random.default_rng(0)
+        inputs = [
+            _made_up(port, seen, batch, length, simulation.config.default_range, generator)
+            for port, seen in zip(ports, simulation.input_ranges, strict=True)
+        ]
+        try:
+            return inputs, [y.numpy() for y in simulation.predict(list(map(tf.constant, inputs)))]
+        except (ValueError, tf.errors.OpError) as error:
+            failure = error
+    raise KQuantError(
+        f"The export cannot be checked, because the model rejects made-up input: {first_line(failure)}. "
+        "Calibrate it on a few real samples, so that their shapes and ranges are known."
+    ) from failure
+
+
+def _made_up(
+    port: Port,
+    seen: InputRange,
+    batch: int,
+    length: int,
+    default_range: tuple[float, float] | None,
+    generator: np.random.Generator,
+) -> np.ndarray:
+    sizes = (
+        seen.seen_shape.numpy().astype(int) if seen.has_seen_data else [length] * len(port.shape)
+    )
+    shape = [fixed or size for fixed, size in zip(port.shape, (batch, *sizes[1:]), strict=True)]
+    if port.dtype == "string":
+        return np.full(shape, b"a", object)
+    is_float = "float" in port.dtype
+    low, high = (default_range or (-1, 1)) if is_float else (0, 255 if port.dtype == "uint8" else 1)
+    if seen.has_seen_data:
+        low, high = np.nan_to_num(seen.range.numpy().ravel(), posinf=1, neginf=-1)
+    if is_float:  # Mostly near the middle, as real data is, or every layer would saturate.
+        return (low + (high - low) * generator.beta(4, 4, shape)).astype(port.dtype)
+    return generator.integers(int(low), int(high), shape, endpoint=True).astype(port.dtype)
+
+
+def _disturbed(simulation: Simulation, inputs: list[np.ndarray]) -> list[np.ndarray]:
+    def quantize(quantizer: FakeQuantize, x: tf.Tensor) -> tf.Tensor:
+        noise = tf.random.stateless_uniform(tf.shape(x), (0, 0), -_DISTURBANCE, _DISTURBANCE)
+        return quantizer(x + noise * quantizer.scale)
+
+    return [
+        y.numpy() for y in simulation.predict(list(map(tf.constant, inputs)), quantize=quantize)
+    ]

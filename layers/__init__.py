@@ -1,0 +1,6 @@
+"""Keras layers that simulate int8 arithmetic."""
+
+from kquant.layers.annotate import Annotate
+from kquant.layers.fake_quantize import FakeQuantize
+
+__all__ = ["Annotate", "FakeQuantize"]

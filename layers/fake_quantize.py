@@ -1,0 +1,173 @@
+"""The activation quantizer."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from kquant.layers import ranges
+from kquant.layers.rounding import maybe_compiled, snap
+from kquant.layers.state import StatefulLayer, is_set, widest_of_replicas
+from kquant.numerics import MAX_CODE, Grid
+from kquant.plan import Site
+
+DEFAULT_SPREAD = 0.5
+"""For ranges that training finds, with no calibration to measure a better one."""
+
+UNSET, ASSUMED, MEASURED = 0.0, 1.0, 2.0
+"""Where the ranges came from: nowhere yet, `Config.default_range`, or data."""
+
+UNCALIBRATED_STEP = 2.0**-60
+"""So fine that rounding changes nothing."""
+
+
+@dataclass
+class Family:
+    """Quantizers that share the channel profile of the first one."""
+
+    members: list["FakeQuantize"] = field(default_factory=list)
+
+
+@keras.saving.register_keras_serializable("kquant")
+class FakeQuantize(StatefulLayer):
+    """Rounds a tensor to 8 bits and back, with straight-through gradients.
+
+    Its ranges come from calibration or else from the first training batch, and then follow the
+    training data until they are frozen. Until it has ranges it does not round.
+
+    Args:
+        per_channel: Let the scale and the zero point differ along the last axis.
+        learn_step: Let gradient descent widen or narrow the ranges.
+    """
+
+    def __init__(
+        self,
+        per_channel: bool = False,
+        learn_step: bool = False,
+        *,
+        site: Site | None = None,
+        family: Family | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.supports_masking = True
+        self.site = site or Site("", "stored", uniform=not per_channel)
+        self.learn_step = learn_step and self.site.role != "observed" and not self.site.pixels
+        self.family = family or Family()
+        self.family.members.append(self)
+
+    def build(self, input_shape: tuple[int | None, ...]) -> None:
+        self.channels = (input_shape[-1] or 1) if input_shape else 1
+        self.ranges = self.add_state("ranges", (2, self.channels))
+        self.step = self.add_state("step", value=UNCALIBRATED_STEP)
+        self.zero_point = self.add_state("zero_point", (self.channels,))
+        self.evidence = self.add_state("evidence", value=UNSET)
+        self.frozen = self.add_state("frozen")
+        self.clipped = self.add_state("clipped")
+        if self.family.members[0] is self:
+            self.profile = self.add_state("profile", (self.channels,), value=1.0)
+            self.spread = self.add_state("spread", value=DEFAULT_SPREAD)
+        if self.learn_step:
+            self.log_gain = self.add_weight(shape=(), initializer="zeros", name="log_gain")
+        if self.site.pixels:
+            self._take_pixels_as_codes(*map(np.asarray, self.site.pixels))
+
+    def _take_pixels_as_codes(self, scale: np.ndarray, offset: np.ndarray) -> None:
+        self.step.assign(scale.max())
+        self.profile.assign(scale / scale.max())
+        self.zero_point.assign(np.rint(-offset / scale))
+        self.ranges.assign([offset, offset + MAX_CODE * scale])
+        self.evidence.assign(MEASURED)
+
+    @property
+    def scale(self) -> tf.Tensor:
+        return self.step * self.family.members[0].profile
+
+    @property
+    def shift(self) -> np.ndarray | None:
+        """What is added to put rescaled pixels exactly on the grid. Readers take it off again."""
+        if not self.site.pixels:
+            return None
+        scale, offset = map(np.asarray, self.site.pixels)
+        return np.float32(-offset - np.rint(-offset / scale) * scale)
+
+    def grid(self) -> Grid:
+        return Grid.of(self.scale.numpy(), self.zero_point.numpy())
+
+    def call(self, inputs: tf.Tensor, training: bool | None = None) -> tf.Tensor:
+        x = tf.cast(inputs, tf.float32)
+        compile = bool(training) and None not in x.shape[1:]
+        if self.site.pixels:
+            x += self.shift
+        elif training and self.trainable:
+            self._follow(tf.stop_gradient(x), compile)
+            self.clipped.assign(self.clipping_rate(x[:1]))  # One sample is cheap, and enough.
+        if self.site.role == "observed":
+            return inputs
+        log_gain = None
+        if training and self.learn_step:
+            log_gain = self.log_gain * (1 - self.frozen)
+        return tf.cast(snap(x, self.scale, *self._limits(), log_gain, compile), inputs.dtype)
+
+    def _limits(self) -> tuple[tf.Tensor, tf.Tensor]:
+        # A relu that saturation stands in for must hold before calibration too.
+        floor, ceiling = self.site.bounds if self.site.bounds[0] == 0 else (None, None)
+        scale, calibrated = self.scale, self.evidence.value > UNSET
+        low = tf.where(calibrated, -self.zero_point * scale, -np.inf if floor is None else 0.0)
+        return low, tf.where(calibrated, low + MAX_CODE * scale, ceiling or np.inf)
+
+    def reset(self, new_ranges: tf.Tensor, spread: float) -> None:
+        """Forget what was learned and take these ranges. `refit` must follow."""
+        self.ranges.assign(ranges.bounded(self.site, new_ranges))
+        if self.family.members[0] is self:
+            self.spread.assign(spread)
+        if self.learn_step:
+            self.log_gain.assign(0.0)
+
+    def refit(self, evidence: float = MEASURED) -> None:
+        """Set the grid from the ranges. A family's first member must go first."""
+        root = self.family.members[0]
+        if root is self:
+            members = [(member.site, member.ranges.value) for member in self.family.members]
+            self.profile.assign(ranges.profile(members, self.spread.value))
+        log_gain = self.log_gain.value if self.learn_step else 0.0
+        step, zero_point = ranges.fit(self.site, self.ranges.value, root.profile.value, log_gain)
+        self.step.assign(step)
+        self.zero_point.assign(zero_point)
+        self.evidence.assign(evidence)
+
+    def _follow(self, x: tf.Tensor, compile: bool) -> None:
+        """Move the ranges toward this batch's, unless they are frozen."""
+        measured = tf.equal(self.evidence.value, MEASURED)
+        moves = ~(is_set(self.frozen) & measured)
+        measure = maybe_compiled(ranges.extremes, compile)
+        seen = tf.cond(
+            moves, lambda: measure(x, self.channels), lambda: tf.zeros(self.ranges.shape)
+        )
+        seen = widest_of_replicas(seen)
+
+        def update() -> None:
+            target = ranges.bounded(self.site, seen)
+            moved = ranges.followed(self.ranges.value, target)
+            self.ranges.assign(tf.where(measured, moved, target))
+            self.refit()
+
+        # One overflowing batch, as happens in float16, must not poison the ranges.
+        tf.cond(moves & tf.reduce_all(tf.math.is_finite(seen)), update, lambda: None)
+
+    def clipping_rate(self, x: tf.Tensor) -> tf.Tensor:
+        """The share of `x` that lies beyond the grid, other than where an activation is flat."""
+        low, high = self._limits()
+        floor, ceiling = self.site.bounds
+        x = tf.clip_by_value(x, -np.inf if floor is None else floor, ceiling or np.inf)
+        beyond = (x < low - self.scale / 2) | (x > high + self.scale / 2)
+        return tf.reduce_mean(tf.cast(beyond, tf.float32))
+
+    def compute_output_shape(self, input_shape: Any) -> Any:
+        return input_shape
+
+    def get_config(self) -> dict[str, Any]:
+        own = {"per_channel": not self.site.uniform, "learn_step": self.learn_step}
+        return {"name": self.name, "trainable": self.trainable, **own}

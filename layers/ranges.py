@@ -1,0 +1,92 @@
+"""From the range of each channel to a grid, and how ranges follow the data in training.
+
+A range is a (2, channels) tensor of lows and highs, and always includes zero.
+"""
+
+from collections.abc import Sequence
+
+import tensorflow as tf
+
+from kquant.numerics import MAX_CODE, MIDDLE_CODE
+from kquant.plan import Site
+
+FAST, SLOW = 0.2, 0.01
+"""How far a range moves toward a batch's. Clipping hurts more than slack, so it grows fast."""
+
+NARROWEST = 2.0**-10
+"""The least width of a channel, as a share of the widest one's."""
+
+DEAD_WIDTH = 1e-3
+"""The width given to a tensor that was always zero."""
+
+
+def extremes(x: tf.Tensor, channels: int) -> tf.Tensor:
+    """The lowest and highest value of each channel."""
+    rows = tf.reshape(x, (-1, channels))
+    return tf.stack([tf.reduce_min(rows, 0), tf.reduce_max(rows, 0)])
+
+
+def bounded(site: Site, ranges: tf.Tensor) -> tf.Tensor:
+    """`ranges` widened to include zero, and cut to what the site's activation can use."""
+    floor, ceiling = site.bounds
+    low = tf.clip_by_value(ranges[0], tf.float32.min if floor is None else floor, 0.0)
+    high = tf.clip_by_value(ranges[1], 0.0, tf.float32.max if ceiling is None else ceiling)
+    return tf.stack([low, high])
+
+
+def followed(ranges: tf.Tensor, seen: tf.Tensor) -> tf.Tensor:
+    """One step of a moving average toward the ranges `seen` in a batch."""
+    far_too_wide = 4 * tf.reduce_max(tf.abs(seen)) < tf.reduce_max(tf.abs(ranges))
+    rate = tf.where((tf.abs(seen) > tf.abs(ranges)) | far_too_wide, FAST, SLOW)
+    return ranges + rate * (seen - ranges)
+
+
+def profile(members: Sequence[tuple[Site, tf.Tensor]], spread: tf.Tensor) -> tf.Tensor:
+    """Each channel's scale as a share of the largest, for sites that must have the same shares.
+
+    A `spread` of 0 gives every channel the widest one's scale, and 1 gives each its own.
+    Between them, narrow channels keep headroom and their readers' weights stay even.
+    """
+    widths = tf.stack([_widths(site, ranges)[0] for site, ranges in members])
+    shares = tf.math.divide_no_nan(widths, tf.reduce_max(widths, 1, keepdims=True))
+    shares = tf.maximum(tf.reduce_max(shares, 0), NARROWEST)
+    return (shares / tf.reduce_max(shares)) ** spread
+
+
+def fit(
+    site: Site, ranges: tf.Tensor, shares: tf.Tensor, log_gain: tf.Tensor
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """The step (the largest scale) and the zero points that cover `ranges`."""
+    widths, fixed_zero_point = _widths(site, ranges)
+    width = tf.reduce_max(widths / shares)
+    width = tf.where(width > 1e-20, width, DEAD_WIDTH) * tf.exp(log_gain)
+    floor, ceiling = site.bounds
+    if floor == 0 and ceiling is not None:  # Saturation stands in for relu6.
+        width = tf.minimum(width, ceiling)
+    step = width / MAX_CODE
+    if fixed_zero_point is not None:
+        return step, fixed_zero_point * tf.ones_like(shares)
+    low, high = _low_and_high(site, ranges)
+    # Slack is split between the two ends, but none goes below the tensor's lowest value.
+    centred = (MAX_CODE - (low + high) / (step * shares)) / 2
+    lowest = tf.math.ceil(-tf.reduce_min(low) / (step * shares))
+    return step, tf.clip_by_value(tf.math.rint(tf.minimum(centred, lowest)), 0, MAX_CODE)
+
+
+def _low_and_high(site: Site, ranges: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    low, high = tf.unstack(ranges)
+    if not site.uniform:
+        return low, high
+    return tf.reduce_min(low) * tf.ones_like(low), tf.reduce_max(high) * tf.ones_like(high)
+
+
+def _widths(site: Site, ranges: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor | None]:
+    """The span that each channel's codes must have, and the zero point if all share one."""
+    low, high = _low_and_high(site, ranges)
+    if site.zero_point == "channel":
+        return high - low, None
+    below = tf.math.divide_no_nan(tf.reduce_sum(-low), tf.reduce_sum(high - low))
+    free = tf.clip_by_value(tf.math.rint(MAX_CODE * below), 1, MAX_CODE - 1)
+    zero_point = tf.where(below > 0, float(MIDDLE_CODE) if site.zero_point == "middle" else free, 0)
+    steps = tf.maximum(-low / tf.maximum(zero_point, 1), high / (MAX_CODE - zero_point))
+    return steps * MAX_CODE, zero_point

@@ -1,0 +1,47 @@
+"""What export needs to know about the data, without holding any of it."""
+
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from kquant.layers import ranges
+from kquant.layers.state import StatefulLayer, widest_of_replicas
+
+
+class CalibrationRecord(StatefulLayer):
+    """`sqnr` is that of the outputs against float, in dB, at the last calibration."""
+
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.sqnr = self.add_state("sqnr", value=float("nan"))
+        self.built = True
+
+
+class InputRange(StatefulLayer):
+    """Passes an input on, and notes its range and its latest shape, for making up test inputs."""
+
+    def build(self, input_shape: tuple[int | None, ...]) -> None:
+        self.range = self.add_state("range", (2, 1))
+        self.seen_shape = self.add_state("seen_shape", (len(input_shape),))
+        self.supports_masking = True
+
+    def note(self, x: tf.Tensor) -> None:
+        if x.dtype == tf.string:
+            return
+        seen = widest_of_replicas(ranges.extremes(tf.cast(x, tf.float32), 1))
+        old = tf.where(tf.reduce_any(self.seen_shape > 0), self.range, seen)
+        self.range.assign(tf.stack([tf.minimum(old[0], seen[0]), tf.maximum(old[1], seen[1])]))
+        self.seen_shape.assign(tf.cast(tf.shape(x), tf.float32))
+
+    @property
+    def has_seen_data(self) -> bool:
+        return bool(np.any(self.seen_shape.numpy()))
+
+    def call(self, inputs: tf.Tensor, training: bool | None = None) -> tf.Tensor:
+        if training:
+            self.note(inputs)
+        return inputs
+
+    def compute_output_shape(self, input_shape: Any) -> Any:
+        return input_shape

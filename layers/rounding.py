@@ -1,0 +1,65 @@
+"""Rounding with straight-through gradients. Ties go to even, as in the int8 kernels."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import tensorflow as tf
+
+
+def maybe_compiled(function: Callable[..., Any], compile: bool) -> Callable[..., Any]:
+    """XLA makes one pass over memory of many, but takes a moment for each new shape."""
+    return _compiled(function) if compile else function
+
+
+@cache
+def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    return tf.function(function, jit_compile=True, autograph=False)
+
+
+def round_through(x: tf.Tensor) -> tf.Tensor:
+    return x + tf.stop_gradient(tf.math.rint(x) - x)
+
+
+def snap(
+    x: tf.Tensor,
+    scale: tf.Tensor,
+    low: tf.Tensor,
+    high: tf.Tensor,
+    log_gain: tf.Tensor | None = None,
+    compile: bool = False,
+) -> tf.Tensor:
+    """Clip `x` to [low, high] and round it to a multiple of `scale`.
+
+    Gradients reach `x` wherever it was not clipped. If `log_gain` is given, it gets the
+    gradient of the logarithm of `scale`, as in learned step size quantization.
+    """
+
+    @tf.custom_gradient
+    def forward(x: tf.Tensor, *gain: tf.Tensor) -> tuple[tf.Tensor, Callable[..., Any]]:
+        y = maybe_compiled(_snap, compile)(x, scale, low, high)
+
+        def backward(dy: tf.Tensor) -> Any:
+            dy = tf.convert_to_tensor(dy)
+            if gain:
+                return maybe_compiled(_both_gradients, compile)(dy, x, y, low, high)
+            return maybe_compiled(_input_gradient, compile)(dy, x, low, high)
+
+        return y, backward
+
+    return forward(x) if log_gain is None else forward(x, log_gain)
+
+
+def _snap(x: tf.Tensor, scale: tf.Tensor, low: tf.Tensor, high: tf.Tensor) -> tf.Tensor:
+    return tf.math.rint(tf.minimum(tf.maximum(x, low), high) * (1 / scale)) * scale
+
+
+def _input_gradient(dy: tf.Tensor, x: tf.Tensor, low: tf.Tensor, high: tf.Tensor) -> tf.Tensor:
+    return tf.where((x > low) & (x <= high), dy, 0.0)
+
+
+def _both_gradients(
+    dy: tf.Tensor, x: tf.Tensor, y: tf.Tensor, low: tf.Tensor, high: tf.Tensor
+) -> tuple[tf.Tensor, tf.Tensor]:
+    dx = _input_gradient(dy, x, low, high)
+    return dx, tf.reduce_sum(dy * y - dx * x)
