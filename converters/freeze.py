@@ -55,8 +55,12 @@ class _Freezer:
         self.nodes.append(Node(name, op, tuple(inputs), outputs))
         return outputs[0]
 
-    def code_type(self, tensor: str) -> Tensor:
-        return Tensor(self.traced[tensor].shape, "uint8", self.simulation.grids.grid(tensor))
+    def add_codes(self, name: str, op: Any, inputs: Sequence[str], tensor: str) -> None:
+        """Append the node that makes a traced tensor's codes."""
+        codes = self.codes[tensor] = f"{tensor}_codes"
+        grid = self.simulation.grids.grid(tensor)
+        self.tensors[codes] = Tensor(self.traced[tensor].shape, "uint8", grid)
+        self.nodes.append(Node(name, op, tuple(inputs), (codes,)))
 
     def real(self, tensor: str) -> str:
         if tensor in self.floats:
@@ -76,15 +80,14 @@ class _Freezer:
         if quantizer.shift is not None:
             shift = ops.Affine(np.ones(1, np.float32), quantizer.shift)
             value = self.add(quantizer.name, shift, [value], self.traced[tensor])
-        self.codes[tensor] = self.add(quantizer.name, Quantize(), [value], self.code_type(tensor))
+        self.add_codes(quantizer.name, Quantize(), [value], tensor)
 
     def on_codes(self, node: Node) -> None:
         inputs = [self.codes[tensor] for tensor in node.inputs]
         if isinstance(node.op, ops.Identity):
             self.codes[node.output] = inputs[0]
         else:
-            output = self.code_type(node.output)
-            self.codes[node.output] = self.add(node.name, node.op, inputs, output)
+            self.add_codes(node.name, node.op, inputs, node.output)
 
     def in_float(self, layer: StepLayer) -> None:
         (node,), (call,) = layer.contents.nodes, layer.contents.calls
@@ -110,7 +113,7 @@ class _Freezer:
             op, relu=chain.clip is not None, partial=group.partial and group.partial.grid()
         )
         if group.saturates:
-            self.codes[chain.output] = self.add(name, op, inputs, self.code_type(chain.output))
+            self.add_codes(name, op, inputs, chain.output)
             return
         value = self.add(name, op, inputs, output)
         if chain.clip and chain.clip.name == "relu6":

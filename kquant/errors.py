@@ -11,4 +11,4 @@ def first_line(error: BaseException) -> str:
     lines = [line.strip() for line in text.splitlines()]
     # Keras opens with "Exception encountered when calling ..." and gives the cause below it.
     causes = [line for line in lines if line and not line.startswith("Exception encountered")]
-    return causes[0][:200] if causes else type(error).__name__
+    return causes[0].split(". ")[0].rstrip(".")[:200] if causes else type(error).__name__

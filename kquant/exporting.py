@@ -56,7 +56,7 @@ def export(
             write(optimize(freeze(simulation)), model.interface, draft, **options)
         except (tf.errors.ResourceExhaustedError, tf.errors.PermissionDeniedError) as error:
             raise OSError(first_line(error)) from error
-        agreement = verify(simulation, load(draft))
+        agreement = verify(simulation, load(draft), chosen.target)
         size = sum(file.stat().st_size for file in (draft, *draft.rglob("*")) if file.is_file())
     layers, sqnr = summary(model), model.calibration_sqnr
     report = ExportReport(

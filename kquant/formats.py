@@ -11,13 +11,17 @@ from kquant.errors import KQuantError
 
 @dataclass(frozen=True)
 class Format:
-    """Attributes:
-    module: Has `write(graph, interface, path, **options)` and `read(path)`.
-    extra: The package extra that installs what the module imports.
+    """One kind of export.
+
+    Attributes:
+        target: The `Config.target` whose simulation is exact for it.
+        module: Has `write(graph, interface, path, **options)` and `read(path)`.
+        extra: The package extra that installs what the module imports.
     """
 
     name: str
     suffix: str
+    target: str
     module: str
     extra: str | None = None
     options: tuple[str, ...] = ()
@@ -32,13 +36,13 @@ class Format:
             ) from error
 
 
-SAVED_MODEL = Format("tf_saved_model", "", "onednn.saved_model")
+SAVED_MODEL = Format("tf_saved_model", "", "onednn", "onednn.saved_model")
 
 FORMATS = (
     SAVED_MODEL,
-    Format("graph_def", ".pb", "onednn.graph_def"),
-    Format("onnx", ".onnx", "onnx", extra="onnx"),
-    Format("litert", ".tflite", "litert", extra="litert", options=("integer_io",)),
+    Format("graph_def", ".pb", "onednn", "onednn.graph_def"),
+    Format("onnx", ".onnx", "onnx", "onnx", extra="onnx"),
+    Format("litert", ".tflite", "litert", "litert", extra="litert", options=("integer_io",)),
 )
 
 

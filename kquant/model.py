@@ -220,7 +220,7 @@ def _interface(source: keras.Model, inputs: Any, traced: Trace) -> Interface:
 
 @cache
 def _with_training_of(original: type[keras.Model]) -> type[QuantizedModel]:
-    """A QuantizedModel that also inherits a subclass's own `train_step`, `compute_loss` and so on."""
+    """A QuantizedModel that also inherits a subclass's own `train_step` or `compute_loss`."""
 
     class Trained(QuantizedModel, original):  # type: ignore[misc,valid-type]
         def __getattr__(self, name: str) -> Any:

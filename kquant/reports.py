@@ -148,7 +148,8 @@ class ExportReport:
     def __repr__(self) -> str:
         lines = [
             *(f"WARNING: {warning}" for warning in self.warnings),
-            f"Wrote {self.path} ({self.format}): {self.size / 1e6:.2f} MB, from {self.float_size / 1e6:.2f} MB of float weights.",
+            f"Wrote {self.path} ({self.format}): {self.size / 1e6:.2f} MB, "
+            f"from {self.float_size / 1e6:.2f} MB of float weights.",
             f"{self.int8_share:.1%} of the multiply-accumulates are int8.",
             *(f"  {count} x {pattern}" for pattern, count in self.fusions.items()),
         ]

@@ -25,14 +25,14 @@ ENOUGH = 30.0
 MARGIN = 12.0
 """In dB. How much further off than the disturbed simulation an export may be."""
 
-_DISTURBANCE = 0.1
-"""In steps."""
+_TIES, _ROUNDINGS = 0.1, 0.5
+"""Disturbances in steps: for the simulation's own target, and for one that rounds elsewhere."""
 
 _TRIAL_LENGTHS = (64, 16, 256)
 """For unknown sizes of a model that has seen no data."""
 
 
-def verify(simulation: Simulation, exported: LoadedModel) -> float:
+def verify(simulation: Simulation, exported: LoadedModel, target: str) -> float:
     """The export's SQNR against the simulation, on the output where it is lowest."""
     inputs, expected = _inputs_and_answers(simulation, exported.interface.inputs)
     actual = exported.run(inputs)
@@ -45,7 +45,7 @@ def verify(simulation: Simulation, exported: LoadedModel) -> float:
             continue
         agreements.append(_agreement(want, got))
         if not agreements[-1] >= ENOUGH:
-            disturbed = disturbed or _disturbed(simulation, inputs)
+            disturbed = disturbed or _disturbed(simulation, inputs, target)
             floor = min(_agreement(want, disturbed[index]) - MARGIN, ENOUGH)
             if not agreements[-1] >= floor:
                 raise _mismatch(
@@ -82,7 +82,8 @@ def _inputs_and_answers(
         except (ValueError, tf.errors.OpError) as error:
             failure = error
     raise KQuantError(
-        f"The export cannot be checked, because the model rejects made-up input: {first_line(failure)}. "
+        f"The export cannot be checked, because the model rejects made-up input: "
+        f"{first_line(failure)}. "
         "Calibrate it on a few real samples, so that their shapes and ranges are known."
     ) from failure
 
@@ -110,9 +111,11 @@ def _made_up(
     return generator.integers(int(low), int(high), shape, endpoint=True).astype(port.dtype)
 
 
-def _disturbed(simulation: Simulation, inputs: list[np.ndarray]) -> list[np.ndarray]:
+def _disturbed(simulation: Simulation, inputs: list[np.ndarray], target: str) -> list[np.ndarray]:
+    reach = _TIES if target == simulation.config.target == "onednn" else _ROUNDINGS
+
     def quantize(quantizer: FakeQuantize, x: tf.Tensor) -> tf.Tensor:
-        noise = tf.random.stateless_uniform(tf.shape(x), (0, 0), -_DISTURBANCE, _DISTURBANCE)
+        noise = tf.random.stateless_uniform(tf.shape(x), (0, 0), -reach, reach)
         return quantizer(x + noise * quantizer.scale)
 
     return [

@@ -6,6 +6,8 @@ from typing import Any
 
 import tensorflow as tf
 
+from kquant.compiling import traced
+
 
 def maybe_compiled(function: Callable[..., Any], compile: bool) -> Callable[..., Any]:
     """XLA makes one pass over memory of many, but takes a moment for each new shape."""
@@ -14,7 +16,7 @@ def maybe_compiled(function: Callable[..., Any], compile: bool) -> Callable[...,
 
 @cache
 def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    return tf.function(function, jit_compile=True, autograph=False)
+    return traced(function, jit_compile=True)
 
 
 def round_through(x: tf.Tensor) -> tf.Tensor:

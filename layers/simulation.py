@@ -28,7 +28,7 @@ class Simulation:
 
     Attributes:
         steps: Each step of the plan, with its layer.
-        quantizers: The quantizer of each site, by tensor, in the graph's order.
+        quantizers: The quantizer of each site, by tensor.
         scored: The tensors whose noise counts: the outputs, but logits for probabilities.
     """
 

@@ -8,6 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from kquant import ops
+from kquant.compiling import traced
 from kquant.converters.ir import IntLinear, Quantize
 from kquant.converters.onednn import kernels, portable
 from kquant.converters.onednn.islands import Island
@@ -29,10 +30,7 @@ class FusedPath:
     def __init__(self, graph: Graph, weights_of: Callable[[Node], tf.Tensor]) -> None:
         self.graph, self.weights_of = graph, weights_of
         self.owners = owners(graph)
-        # With one input of fixed size and no opaque code, static shapes are the real ones.
-        self.trusts_shapes = len(graph.inputs) == 1 and not any(
-            isinstance(node.op, ops.Opaque) for node in graph.nodes
-        )
+        self.batch_of = _batch_sources(graph)
 
     def emit(self, node: Node, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
         graph, op = self.graph, node.op
@@ -73,7 +71,7 @@ class FusedPath:
         if len(nodes) > 1 or isinstance(nodes[0].op, Quantize):
             is_static = all(tensor.is_static for tensor in types)
             if is_static and max(math.prod(t.shape[1:]) for t in types) >= _WORTH_COMPILING:
-                run = tf.function(run, jit_compile=True, autograph=False)
+                run = traced(run, jit_compile=True)
         return run(*map(plain, inputs))
 
     def _factors(self, node: Node, x: tf.Tensor) -> tuple[np.ndarray, np.ndarray]:
@@ -138,10 +136,11 @@ class FusedPath:
         self, node: Node, window: ops.Window, x: tf.Tensor, summand: Sequence[tf.Tensor]
     ) -> list[tf.Operation]:
         """The kernel checks no shapes: a short summand is overrun, and no output is mislabelled."""
-        is_static = self.graph.tensors[node.input].is_static
-        if is_static and (self.trusts_shapes or not summand):
+        sources = {self.batch_of[tensor] for tensor in node.inputs}
+        if self.graph.tensors[node.input].is_static and len(sources) == 1:
             return []
-        shape, amounts = tf.shape(x), _amounts(window, x)
+        shape = [length or tf.shape(x)[axis] for axis, length in enumerate(x.shape)]
+        amounts = _amounts(window, x)
         geometry = zip(amounts, window.spans, window.strides, strict=True)
         lengths = [
             (shape[axis] + before + after - span) // stride + 1
@@ -171,6 +170,17 @@ class FusedPath:
             strides=[1, *op.window.strides, 1],
             **attributes,
         )[0]
+
+
+def _batch_sources(graph: Graph) -> dict[str, str]:
+    """For each tensor, the earliest one that is sure to have the same batch size."""
+    sources = {tensor: tensor for tensor in graph.inputs}
+    for outer in graph.nodes:
+        for node in outer.op.nodes if isinstance(outer.op, Island) else [outer]:
+            inherited = {sources[tensor] for tensor in node.inputs}
+            keeps = len(inherited) == 1 and not isinstance(node.op, ops.Opaque | ops.Move)
+            sources.update({y: sources[node.input] if keeps else y for y in node.outputs})
+    return sources
 
 
 def plain(x: tf.Tensor) -> tf.Tensor:
@@ -211,11 +221,11 @@ def _quantize_op(x: tf.Tensor, graph: Graph, node: Node) -> tf.Tensor:
     scale, dtype = float(graph.grid(node.output).scale[0]), graph.tensors[node.output].dtype
     # oneDNN divides a signed range by 127.5 and the plain kernel by 127; these ends suit both.
     low, high = (-127.5, 127) if dtype == "int8" else (0, 255)
-    return tf.quantization.quantize(
-        x,
-        low * scale,
-        high * scale,
-        _QUANTIZED[dtype],
+    return tf.raw_ops.QuantizeV2(
+        input=x,
+        min_range=low * scale,
+        max_range=high * scale,
+        T=_QUANTIZED[dtype],
         mode="SCALED",
         round_mode="HALF_TO_EVEN",
         ensure_minimum_range=0.0,

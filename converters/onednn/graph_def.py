@@ -4,6 +4,7 @@ from pathlib import Path
 
 import tensorflow as tf
 
+from kquant.compiling import traced
 from kquant.converters.onednn.kernels import require_kernels
 from kquant.converters.onednn.names import input_specs, port_names
 from kquant.converters.onednn.serving import emit_model
@@ -19,7 +20,7 @@ def write(graph: Graph, interface: Interface, path: Path) -> None:
     with tf.Graph().as_default() as frozen:
         specs = input_specs(interface)
         inputs = [tf.compat.v1.placeholder(spec.dtype, spec.shape, spec.name) for spec in specs]
-        model = tf.function(lambda *inputs: emit_model(graph, inputs), autograph=False)
+        model = traced(lambda *inputs: emit_model(graph, inputs))
         with tf.name_scope("kquant_model"):
             outputs = model(*inputs)
         for value, name in zip(outputs, port_names(interface)[len(inputs) :], strict=True):

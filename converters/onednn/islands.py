@@ -1,4 +1,4 @@
-"""Groups the elementwise float nodes between int8 kernels, so that XLA runs each group in one pass."""
+"""Groups the elementwise nodes between int8 kernels, so that XLA runs each in one pass."""
 
 from collections import defaultdict
 from dataclasses import dataclass

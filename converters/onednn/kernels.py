@@ -5,6 +5,7 @@ they compute `saturate(rint(relu(sums * multiplier + bias + summand * summand_sc
 """
 
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -34,6 +35,7 @@ MATMUL_ACTIVATIONS = {
 _LARGEST_CODE = {tf.quint8: 255.0, tf.qint8: 127.0}
 
 
+@cache
 def require_kernels() -> None:
     """Refuse, with a way out, on a build of TensorFlow that lacks the fused ops."""
     try:

@@ -73,15 +73,16 @@ def rescale_sums_outside(graph: Graph) -> Graph:
 
 def store_signed(graph: Graph) -> Graph:
     """Keep codes with zero point 128 as int8, so that a conv's own padding is a real zero."""
-    summed = {
+    unsigned = {
         tensor
         for node in graph.nodes
         if isinstance(node.op, IntLinear) and len(node.inputs) > 1
         for tensor in (node.inputs[1], node.output)
     }
+    unsigned.update(graph.outputs)
     signed = {
         name: replace(tensor, dtype="int8")
         for name, tensor in graph.tensors.items()
-        if tensor.grid and tensor.grid.has_zero_point(MIDDLE_CODE) and name not in summed
+        if tensor.grid and tensor.grid.has_zero_point(MIDDLE_CODE) and name not in unsigned
     }
     return graph.rewritten({}, signed)

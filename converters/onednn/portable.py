@@ -79,7 +79,10 @@ def _int_linear(
         return rows * tf.gather(op.scale[:, None], tokens)
     kernel = tf.reshape(tf.cast(tf.bitcast(weights, tf.int8), tf.float32), op.weights.shape)
     x = centred(inputs[0], grid) if grid else inputs[0]
-    y = tf.nn.bias_add(float_ops.linear(op.linear, x, kernel * op.scale), op.bias)
+    if grid:  # Whole numbers, so the sums are as exact as the kernels' own.
+        y = float_ops.linear(op.linear, x, kernel) * op.scale + op.bias
+    else:  # Grappler scales the weights once, and fuses the bias.
+        y = tf.nn.bias_add(float_ops.linear(op.linear, x, kernel * op.scale), op.bias)
     if len(inputs) > 1:
         summand = graph.grid(node.inputs[1])
         y += centred(inputs[1], summand) * _shortest(summand.scale)

@@ -8,6 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from kquant import ops
+from kquant.compiling import traced
 from kquant.converters.ir import IntLinear
 from kquant.converters.onednn import kernels, portable
 from kquant.converters.onednn.fused import FusedPath, plain
@@ -74,11 +75,7 @@ def _stored_weights(graph: Graph, node: Node) -> np.ndarray:
 def _with_shared_functions(graph: Graph) -> Graph:
     """Make each heavy opaque node a function, so that both paths share its float weights."""
     shared = {
-        node: [
-            replace(
-                node, op=replace(node.op, function=tf.function(node.op.function, autograph=False))
-            )
-        ]
+        node: [replace(node, op=replace(node.op, function=traced(node.op.function)))]
         for node in graph.nodes
         if isinstance(node.op, ops.Opaque) and not node.op.is_light
     }
@@ -91,7 +88,10 @@ def _run(graph: Graph, inputs: Sequence[tf.Tensor], emit: Emit) -> list[tf.Tenso
         with tf.name_scope(op_name(node.name)):
             results = emit(node, [values[tensor] for tensor in node.inputs])
         for tensor, value in zip(node.outputs, results, strict=True):
-            value.set_shape(graph.tensors[tensor].shape)
+            shape = tf.TensorShape(graph.tensors[tensor].shape)
+            if isinstance(node.op, ops.Opaque) and not value.shape.is_subtype_of(shape):
+                value = tf.ensure_shape(value, shape)  # The kernels trust what a layer declares.
+            value.set_shape(shape)
             values[tensor] = value
     return [plain(values[tensor]) for tensor in graph.outputs]
 
@@ -102,8 +102,8 @@ def _on_one_thread(path: Callable[[], list[tf.Tensor]]) -> list[tf.Tensor]:
     That saves a hand-over between threads for each op, and keeps the kernels' caches warm.
     """
     attributes = {"_noinline": True}
-    traced = tf.function(path, autograph=False, experimental_attributes=attributes)
-    function = traced.get_concrete_function()
+    polymorphic = tf.function(path, autograph=False, experimental_attributes=attributes)
+    function = polymorphic.get_concrete_function()
     if _has_control_flow(function):  # It would wait for a second thread, and may never get one.
         return function()
     function.add_to_graph()

@@ -1,7 +1,5 @@
 """Chooses a recipe by measured error."""
 
-
-
 from kquant.calibration.recipe import Recipe
 
 

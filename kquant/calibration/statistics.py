@@ -33,8 +33,9 @@ def batch_size(graph: Graph) -> int:
 def compiled(simulation: Simulation, function: Callable[..., Any]) -> Callable[[Batch], Any]:
     """`function` of the model's inputs, traced once for batches of every size."""
     types = [simulation.graph.tensors[tensor] for tensor in simulation.graph.inputs]
-    signature = [[tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in types]]
-    return tf.function(function, input_signature=signature, autograph=False)
+    signature = [tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in types]
+    concrete = tf.function(function, autograph=False).get_concrete_function(signature)
+    return lambda batch: concrete([tf.constant(array) for array in batch])
 
 
 class Statistics:
@@ -73,8 +74,9 @@ class Statistics:
         for tensor, quantizer in self._quantizers.items():
             seen = extremes[tensor].numpy()
             if not np.isfinite(seen).all():
+                layer = quantizer.name.removesuffix("_quantizer")
                 raise KQuantError(
-                    f"The float model gives NaN or infinity at {quantizer.name.removesuffix('_quantizer')!r}. "
+                    f"The float model gives NaN or infinity at {layer!r}. "
                     "Check its weights, and that the data is preprocessed as in training."
                 )
             old = self.ranges.get(tensor, seen)

@@ -14,7 +14,7 @@ from kquant.planner.placement import Demand, Placement
 
 
 def choose_sites(placement: Placement, channel_scales: bool) -> tuple[Site, ...]:
-    """The sites in the graph's order, so that one comes after the site that it follows."""
+    """All the sites, each after the one that it follows."""
     graph = placement.graph
     demands = _demands_on_sources(placement)
     sites: dict[str, Site] = {}
@@ -29,7 +29,7 @@ def choose_sites(placement: Placement, channel_scales: bool) -> tuple[Site, ...]
             site = replace(site, pixels=_pixels(graph, tensor))
         sites[tensor] = site
     _share_profiles(placement, sites)
-    return tuple(sites.values())
+    return tuple(sorted(sites.values(), key=lambda site: site.follows is not None))
 
 
 def _roles(placement: Placement) -> dict[str, Role]:

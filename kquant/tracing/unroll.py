@@ -1,5 +1,6 @@
 """Opens up a block: runs its `call` on symbolic tensors, and checks that nothing was lost."""
 
+import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -62,7 +63,8 @@ def unroll(call: RecordedCall, check: bool) -> Unrolled:
     except Exception as error:  # The user's code may raise anything on a symbolic tensor.
         raise UnrollError(f"its `call` cannot be traced: {first_line(error)}") from error
     if check and not is_stock(block, Functional, keras.Sequential, Annotate):
-        _check(call, inner, unrolled)
+        with warnings.catch_warnings(action="ignore"):  # About masks, on made-up input.
+            _check(call, inner, unrolled)
     return unrolled
 
 

@@ -111,6 +111,7 @@ def _move(call: RecordedCall, x: Tensor, y: Tensor, is_reshape: bool) -> ops.Mov
         if is_reshape and y.shape.count(None) <= 1:
             return tf.reshape(value, [length or -1 for length in y.shape])
         args, kwargs = call.filled(lambda _: value)
+        kwargs.pop("training", None)
         return tf.cast(call.operation.call(*args, **kwargs), value.dtype)
 
     return ops.Move(function, _keeps_channels(function, x, y), is_reshape)
