@@ -1,0 +1,101 @@
+"""The ops without a kernel that ONNX has a form for."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from kquant import ops
+from kquant.converters.ir import Dequantize, Quantize
+from kquant.converters.onnx import windows
+from kquant.converters.onnx.values import Codes, Label, Real, Writer
+from kquant.graph import Graph, Node
+
+_ONE_NODE = {
+    "relu": "Relu",
+    "hard_swish": "HardSwish",
+    "sigmoid": "Sigmoid",
+    "tanh": "Tanh",
+    "elu": "Elu",
+}
+
+
+def emit(out: Writer, graph: Graph, node: Node, inputs: Sequence[Any]) -> Codes | Real:
+    x, op = inputs[0], node.op
+    source, output = graph.tensors[node.input], graph.tensors[node.output]
+    match op:
+        case Quantize():
+            return out.quantize(x, graph.grid(node.output))
+        case Dequantize():
+            return out.dequantize(x, graph.grid(node.input))
+        case ops.Affine():
+            if source.dtype != "float32":
+                x = replace(x, name=out.cast(x.name, np.float32))
+            return x.affine(op.scale, op.offset)
+        case ops.Activation():
+            return out.result(_activation(out, op, out.settled(x)), x)
+        case ops.Add() | ops.Multiply():
+            return _combine(out, op, *_alike(out, inputs))
+        case ops.GlobalMean():  # Factors by channel wait until the tensor is small.
+            axes = out.indices(np.arange(1, x.rank - 1) + x.channels_first)
+            mean = out.add("ReduceMean", x.name, axes, keepdims=int(op.keepdims))
+            first = x.channels_first and op.keepdims
+            return replace(x, name=mean, rank=len(output.shape), channels_first=first)
+        case ops.Pad():
+            return windows.pad(out, x, source.grid, op.amounts)
+        case ops.Pool():
+            x = out.laid_out(x, True)
+            kind = "MaxPool" if op.kind == "max" else "AveragePool"
+            attributes = windows.attributes(op.window, source.shape)
+            return out.result(out.add(kind, out.floats(x), **attributes), x)
+        case ops.Concat():
+            parts = _alike(out, inputs)
+            if output.grid:  # Under one label, the codes are copied as they are.
+                parts = [replace(part, label=Label.of(output.grid)) for part in parts]
+            axis = 1 if parts[0].channels_first else x.rank - 1
+            return out.result(out.add("Concat", *map(out.floats, parts), axis=axis), parts[0])
+        case ops.Move(is_reshape=True):
+            lengths = out.indices([length or -1 for length in output.shape])
+            return out.reshaped(x, lengths, len(output.shape))
+    raise TypeError(f"{op} has no ONNX form")
+
+
+def _alike(out: Writer, values: Sequence[Any]) -> list[Any]:
+    """In one layout: a conv's, if any of them comes from one."""
+    channels_first = any(value.channels_first for value in values)
+    return [out.laid_out(value, channels_first) for value in values]
+
+
+def _combine(out: Writer, op: ops.Add | ops.Multiply, a: Real, b: Real) -> Real:
+    """Factors that can wait do, since a Quantize may follow with factors of its own."""
+    if isinstance(op, ops.Add):
+        terms = (out.settled(replace(x, offset=np.zeros(1))) for x in (a, b))
+        return Real(out.add("Add", *terms), a.rank, a.channels_first, offset=a.offset + b.offset)
+    a, b = (out.result(out.settled(x), x) if x.offset.any() else x for x in (a, b))
+    return Real(out.add("Mul", a.name, b.name), a.rank, a.channels_first, a.scale * b.scale)
+
+
+def _activation(out: Writer, op: ops.Activation, x: str) -> str:
+    def times(name: str, factor: float) -> str:
+        return out.add("Mul", name, out.constant(factor))
+
+    def gated(curve: str) -> str:
+        return times(out.add("Mul", x, out.add("Add", curve, out.constant(1))), 0.5)
+
+    match op.name:
+        case "relu6":
+            return out.add("Clip", x, out.constant(0), out.constant(6))
+        case "leaky_relu":
+            return out.add("LeakyRelu", x, alpha=op.slope)
+        case "hard_sigmoid":
+            return out.add("HardSigmoid", x, alpha=1 / 6, beta=0.5)
+        case "swish":
+            return out.add("Mul", x, out.add("Sigmoid", x))
+        case "gelu":
+            return gated(out.add("Erf", out.add("Div", x, out.constant(math.sqrt(2)))))
+        case "gelu_tanh":
+            cubic = out.add("Add", x, times(out.add("Pow", x, out.constant(3)), 0.044715))
+            return gated(out.add("Tanh", times(cubic, math.sqrt(2 / math.pi))))
+    return out.add(_ONE_NODE[op.name], x)
