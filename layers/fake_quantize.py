@@ -13,9 +13,6 @@ from kquant.layers.state import StatefulLayer, is_set, widest_of_replicas
 from kquant.numerics import MAX_CODE, Grid
 from kquant.plan import Site
 
-DEFAULT_SPREAD = 0.5
-"""For ranges that training finds, with no calibration to measure a better one."""
-
 UNSET, ASSUMED, MEASURED = 0.0, 1.0, 2.0
 """Where the ranges came from: nowhere yet, `Config.default_range`, or data."""
 
@@ -68,7 +65,6 @@ class FakeQuantize(StatefulLayer):
         self.clipped = self.add_state("clipped")
         if self.family.members[0] is self:
             self.profile = self.add_state("profile", (self.channels,), value=1.0)
-            self.spread = self.add_state("spread", value=DEFAULT_SPREAD)
         if self.learn_step:
             self.log_gain = self.add_weight(shape=(), initializer="zeros", name="log_gain")
         if self.site.pixels:
@@ -118,20 +114,21 @@ class FakeQuantize(StatefulLayer):
         low = tf.where(calibrated, -self.zero_point * scale, -np.inf if floor is None else 0.0)
         return low, tf.where(calibrated, low + MAX_CODE * scale, ceiling or np.inf)
 
-    def reset(self, new_ranges: tf.Tensor, spread: float) -> None:
+    def reset(self, new_ranges: tf.Tensor) -> None:
         """Forget what was learned and take these ranges. `refit` must follow."""
         self.ranges.assign(ranges.bounded(self.site, new_ranges))
-        if self.family.members[0] is self:
-            self.spread.assign(spread)
         if self.learn_step:
             self.log_gain.assign(0.0)
 
-    def refit(self, evidence: float = MEASURED) -> None:
-        """Set the grid from the ranges. A family's first member must go first."""
+    def shares(self) -> tf.Tensor:
+        """The narrowest profile that the family's ranges allow."""
+        return ranges.shares([(member.site, member.ranges.value) for member in self.family.members])
+
+    def refit(self, profile: tf.Tensor | None = None, evidence: float = MEASURED) -> None:
+        """Set the grid from the ranges. A family's first member goes first, with the profile."""
         root = self.family.members[0]
-        if root is self:
-            members = [(member.site, member.ranges.value) for member in self.family.members]
-            self.profile.assign(ranges.profile(members, self.spread.value))
+        if profile is not None:
+            root.profile.assign(profile)
         log_gain = self.log_gain.value if self.learn_step else 0.0
         step, zero_point = ranges.fit(self.site, self.ranges.value, root.profile.value, log_gain)
         self.step.assign(step)
@@ -152,10 +149,18 @@ class FakeQuantize(StatefulLayer):
             target = ranges.bounded(self.site, seen)
             moved = ranges.followed(self.ranges.value, target)
             self.ranges.assign(tf.where(measured, moved, target))
-            self.refit()
+            self.refit(self._widened(measured) if self.family.members[0] is self else None)
 
         # One overflowing batch, as happens in float16, must not poison the ranges.
         tf.cond(moves & tf.reduce_all(tf.math.is_finite(seen)), update, lambda: None)
+
+    def _widened(self, measured: tf.Tensor) -> tf.Tensor:
+        """Batches say little about a quiet channel's peaks, so training never narrows a share.
+
+        With only one batch to go by, a share starts halfway between its own and 1.
+        """
+        shares = self.shares()
+        return tf.where(measured, tf.maximum(self.profile, shares), tf.sqrt(shares))
 
     def clipping_rate(self, x: tf.Tensor) -> tf.Tensor:
         """The share of `x` that lies beyond the grid, other than where an activation is flat."""

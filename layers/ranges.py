@@ -41,35 +41,34 @@ def followed(ranges: tf.Tensor, seen: tf.Tensor) -> tf.Tensor:
     return ranges + rate * (seen - ranges)
 
 
-def profile(members: Sequence[tuple[Site, tf.Tensor]], spread: tf.Tensor) -> tf.Tensor:
-    """Each channel's scale as a share of the largest, for sites that must have the same shares.
+def shares(members: Sequence[tuple[Site, tf.Tensor]]) -> tf.Tensor:
+    """Each channel's width as a share of the widest one's, for sites that share a profile.
 
-    A `spread` of 0 gives every channel the widest one's scale, and 1 gives each its own.
-    Between them, narrow channels keep headroom and their readers' weights stay even.
+    This is the narrowest profile that clips nothing.
     """
     widths = tf.stack([_widths(site, ranges)[0] for site, ranges in members])
-    shares = tf.math.divide_no_nan(widths, tf.reduce_max(widths, 1, keepdims=True))
-    shares = tf.maximum(tf.reduce_max(shares, 0), NARROWEST)
-    return (shares / tf.reduce_max(shares)) ** spread
+    each = tf.math.divide_no_nan(widths, tf.reduce_max(widths, 1, keepdims=True))
+    pooled = tf.maximum(tf.reduce_max(each, 0), NARROWEST)
+    return pooled / tf.reduce_max(pooled)
 
 
 def fit(
-    site: Site, ranges: tf.Tensor, shares: tf.Tensor, log_gain: tf.Tensor
+    site: Site, ranges: tf.Tensor, profile: tf.Tensor, log_gain: tf.Tensor
 ) -> tuple[tf.Tensor, tf.Tensor]:
     """The step (the largest scale) and the zero points that cover `ranges`."""
     widths, fixed_zero_point = _widths(site, ranges)
-    width = tf.reduce_max(widths / shares)
+    width = tf.reduce_max(widths / profile)
     width = tf.where(width > 1e-20, width, DEAD_WIDTH) * tf.exp(log_gain)
     floor, ceiling = site.bounds
     if floor == 0 and ceiling is not None:  # Saturation stands in for relu6.
         width = tf.minimum(width, ceiling)
     step = width / MAX_CODE
     if fixed_zero_point is not None:
-        return step, fixed_zero_point * tf.ones_like(shares)
+        return step, fixed_zero_point * tf.ones_like(profile)
     low, high = _low_and_high(site, ranges)
     # Slack is split between the two ends, but none goes below the tensor's lowest value.
-    centred = (MAX_CODE - (low + high) / (step * shares)) / 2
-    lowest = tf.math.ceil(-tf.reduce_min(low) / (step * shares))
+    centred = (MAX_CODE - (low + high) / (step * profile)) / 2
+    lowest = tf.math.ceil(-tf.reduce_min(low) / (step * profile))
     return step, tf.clip_by_value(tf.math.rint(tf.minimum(centred, lowest)), 0, MAX_CODE)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from kquant.calibration.search import choose_and_apply
 from kquant.calibration.statistics import Statistics, batch_size
 from kquant.data import batches
-from kquant.layers.fake_quantize import ASSUMED, DEFAULT_SPREAD
+from kquant.layers.fake_quantize import ASSUMED
 from kquant.layers.simulation import Simulation
 from kquant.model import QuantizedModel, require_quantized
 from kquant.terminal import progress
@@ -48,9 +48,9 @@ def assume_range(simulation: Simulation, low: float, high: float) -> None:
     quantizers = [q for q in simulation.quantizers.values() if not q.site.pixels]
     for quantizer in quantizers:
         assumed = np.repeat(np.float32([[low], [high]]), quantizer.channels, axis=1)
-        quantizer.reset(assumed, DEFAULT_SPREAD)
+        quantizer.reset(assumed)
     for quantizer in quantizers:
-        quantizer.refit(ASSUMED)
+        quantizer.refit(evidence=ASSUMED)
 
 
 @contextmanager

@@ -12,20 +12,23 @@ PERCENTILE = 99.995
 _FACTORS = 2.0 ** -np.arange(0, 3, 1 / 8)
 
 
-def shrink_factor(calibrator: str, histogram: Histogram, ranges: np.ndarray, grid: Grid) -> float:
+def shrink_factor(calibrator: str, histogram: Histogram, ranges: np.ndarray, grid: Grid, weights: np.ndarray | None) -> float:
     """The factor for `ranges`, which `grid` covers, that this calibrator likes best."""
     # Each bin as a share of the distance from zero to its end of the grid.
     extent = np.stack([ranges[1], -ranges[0]], axis=1)[..., None]
     values = np.minimum(histogram.magnitudes, extent)
     codes = np.stack([MAX_CODE - grid.zero_point, grid.zero_point], axis=1)[..., None]
     reach = np.maximum(codes, 0.5) * grid.scale[:, None, None]
+    counts = histogram.counts
+    if calibrator == "mse" and weights is not None:
+        counts = counts * (weights / np.maximum(counts[..., 1:].sum((1, 2)), 1))[:, None, None]
     used = (histogram.counts > 0) & (values > histogram.magnitudes[0])
     if not used.any():
         return 1.0
     reach, steps = (
         np.broadcast_to(a, used.shape)[used] for a in (reach, grid.scale[:, None, None])
     )
-    return _CALIBRATORS[calibrator](values[used] / reach, histogram.counts[used], reach, steps)
+    return _CALIBRATORS[calibrator](values[used] / reach, counts[used], reach, steps)
 
 
 def _percentile(shares: np.ndarray, counts: np.ndarray, *_: np.ndarray) -> float:

@@ -1,11 +1,13 @@
 """A recipe is one way to set every quantizer from the statistics."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
 
 from kquant.calibration.clipping import shrink_factor
 from kquant.calibration.moments import Moments
+from kquant.calibration.profiles import channel_profiles
 from kquant.calibration.rounding import compensated_codes
 from kquant.calibration.statistics import Statistics
 from kquant.layers.group import QuantizedGroup
@@ -14,10 +16,10 @@ from kquant.layers.simulation import Simulation
 
 @dataclass(frozen=True)
 class Recipe:
-    """The defaults are plain min/max. For `spread`, see `kquant.layers.ranges.profile`."""
+    """The defaults are plain min/max. For `slack`, see `kquant.calibration.profiles`."""
 
     calibrator: str = "minmax"
-    spread: float = 0.0
+    slack: float = math.inf
     compensated_rounding: bool = False
     bias_correction: bool = False
 
@@ -29,18 +31,22 @@ class Recipe:
     def _set_ranges(self, simulation: Simulation, statistics: Statistics) -> None:
         quantizers = {tensor: simulation.quantizers[tensor] for tensor in statistics.ranges}
         for tensor, quantizer in quantizers.items():
-            quantizer.reset(statistics.ranges[tensor], self.spread)
-        for quantizer in quantizers.values():
-            quantizer.refit()
-        if self.calibrator == "minmax":
+            r = statistics.ranges[tensor]
+            if self.calibrator.startswith('pc') and tensor in statistics.histograms:
+                quantizer.reset(r)
+                r = per_channel(statistics.histograms[tensor], quantizer.ranges.numpy(), float(self.calibrator[2:]))
+            quantizer.reset(r)
+        profiles = channel_profiles(quantizers, statistics.sensitivities, self.slack)
+        for tensor, quantizer in quantizers.items():
+            quantizer.refit(profiles.get(tensor))
+        if self.calibrator == "minmax" or self.calibrator.startswith('pc'):
             return
         for tensor, histogram in statistics.histograms.items():
             quantizer = quantizers[tensor]
             full = quantizer.ranges.numpy()
-            quantizer.ranges.assign(
-                full * shrink_factor(self.calibrator, histogram, full, quantizer.grid())
-            )
-        for quantizer in quantizers.values():
+            weights = statistics.sensitivities.get(tensor)
+            factor = shrink_factor(self.calibrator, histogram, full, quantizer.grid(), weights)
+            quantizer.ranges.assign(full * factor)
             quantizer.refit()
 
     def _set_weights(self, group: QuantizedGroup, moments: Moments | None) -> None:
@@ -62,3 +68,10 @@ class Recipe:
             weights.nudges.assign(np.clip(codes - nearest, -127, 127).astype(np.int8))
         if self.bias_correction:
             group.correction.assign(moments.mean_response((kernel - group.kernel()).numpy()))
+
+def per_channel(h, r, k):
+    ext=np.stack([r[1],-r[0]],1); v=np.minimum(h.magnitudes,ext[...,None]); c=h.counts.copy(); c[...,0]=0
+    n=c.sum((1,2)); F=2.0**-np.arange(0,3,1/4); w=ext.sum(1)
+    e=np.stack([k*((c*np.maximum(v-f*ext[...,None],0)**2).sum(-1)+.25*((1-f)*ext)**2)+(n[:,None]*((w[:,None]-(1-f)*ext)/255)**2/12) for f in np.float32(F)])
+    f=F[e.argmin(0)]
+    return np.float32(np.stack([r[0]*f[:,1],r[1]*f[:,0]]))

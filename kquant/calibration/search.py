@@ -6,4 +6,4 @@ from kquant.calibration.recipe import Recipe
 def choose_and_apply(simulation, statistics, held, first, bars) -> None:
     for batch in held:
         statistics.observe(batch)
-    Recipe(spread=0.5).apply(simulation, statistics)
+    Recipe().apply(simulation, statistics)

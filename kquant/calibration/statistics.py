@@ -51,6 +51,7 @@ class Statistics:
         self._simulation, config = simulation, simulation.config
         self._quantizers = {t: q for t, q in simulation.quantizers.items() if not q.site.pixels}
         self.ranges: dict[str, np.ndarray] = {}
+        self.sensitivities: dict[str, np.ndarray] = {}
         self.histograms = {
             tensor: Histogram(quantizer.channels)
             for tensor, quantizer in self._quantizers.items()

@@ -1,0 +1,47 @@
+"""How much the outputs suffer from rounding each channel of each tensor."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import tensorflow as tf
+
+from kquant.calibration.statistics import compiled
+from kquant.data import Batch
+from kquant.layers.simulation import Simulation
+
+
+def sensitivities(simulation: Simulation, batches: Sequence[Batch]) -> dict[str, np.ndarray]:
+    """For each rounded tensor and channel, the output noise power for each unit of its own.
+
+    That is the squared gradient of a random projection of the outputs. A tensor that no
+    gradient reaches is left out.
+    """
+    rounded = {t: q for t, q in simulation.quantizers.items() if q.site.role != "observed"}
+
+    def measure(inputs: list[tf.Tensor]) -> dict[str, tf.Tensor]:
+        values: dict[str, tf.Tensor] = {}
+        simulation.run_float(inputs, {*rounded, *simulation.scored}, values.__setitem__)
+        outputs = [values[t] for t in simulation.scored if values[t].dtype == tf.float32]
+        directions = [
+            tf.random.stateless_normal(tf.shape(y), (index, 0)) / (tf.norm(y) + 1e-20)
+            for index, y in enumerate(outputs)
+        ]
+        try:
+            gradients = tf.gradients(outputs, [values[tensor] for tensor in rounded], directions)
+        except LookupError:  # A float layer has no gradient.
+            return {}
+        return {
+            tensor: _power(gradient, values[tensor], quantizer.channels)
+            for (tensor, quantizer), gradient in zip(rounded.items(), gradients, strict=True)
+            if gradient is not None
+        }
+
+    results = list(map(compiled(simulation, measure), batches))
+    totals = {t: np.sum([result[t] for result in results], 0, np.float64) for t in results[0]}
+    return {tensor: total for tensor, total in totals.items() if np.isfinite(total).all()}
+
+
+def _power(gradient: tf.Tensor, x: tf.Tensor, channels: int) -> tf.Tensor:
+    # Zero is on every grid, so what a relu has cut off takes no rounding error.
+    power = tf.where(tf.equal(x, 0), 0.0, tf.square(tf.convert_to_tensor(gradient)))
+    return tf.reduce_sum(tf.reshape(power, (-1, channels)), 0)
