@@ -10,7 +10,9 @@ from kquant.errors import KQuantError
 
 if TYPE_CHECKING:
     from kquant import callbacks, layers
+    from kquant.bridge.tfmot import from_tfmot
     from kquant.calibration import calibrate
+    from kquant.diagnosis import autotune, compare
     from kquant.exporting import export
     from kquant.loading import load
     from kquant.model import QuantizedModel
@@ -24,9 +26,12 @@ __all__ = [
     "KQuantError",
     "QuantizedModel",
     "Rule",
+    "autotune",
     "calibrate",
     "callbacks",
+    "compare",
     "export",
+    "from_tfmot",
     "layers",
     "load",
     "quantize_model",
@@ -37,8 +42,11 @@ __all__ = [
 # TensorFlow takes seconds to import, so these names load on first use.
 _HOMES = {
     "QuantizedModel": "model",
+    "autotune": "diagnosis",
     "calibrate": "calibration",
+    "compare": "diagnosis",
     "export": "exporting",
+    "from_tfmot": "bridge.tfmot",
     "load": "loading",
     "quantize_model": "wrapping",
     "summary": "reports",
@@ -71,6 +79,7 @@ def _register_with(keras: Any) -> None:
         "QuantizedModel": "kquant",
         "FakeQuantize": "kquant.layers",
         "Annotate": "kquant.layers",
+        "KeepStructure": "kquant.bridge.structure",
     }
     for name, home in homes.items():
         keras.saving.get_custom_objects().setdefault(f"kquant>{name}", loader(name, home))

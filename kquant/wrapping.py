@@ -5,6 +5,7 @@ from typing import Any
 import keras
 import numpy as np
 
+from kquant.bridge import as_keras3, preserving
 from kquant.calibration import assume_range, calibrate
 from kquant.config import Config
 from kquant.copying import copy_model
@@ -21,14 +22,16 @@ def quantize_model(
     """A quantize-aware copy of `model`, which is left untouched.
 
     Args:
-        model: A Sequential, Functional or subclassed Keras model.
+        model: A Sequential, Functional or subclassed Keras model. A Sequential or Functional
+            Keras 2 (`tf_keras`) model is converted, and keeps its pruning and clustering.
         calibration_data: If given, the copy is calibrated on it; see `kquant.calibrate`.
         config: What to quantize and how.
     """
     if not isinstance(config, Config | None):
         raise KQuantError(f"`config` must be a kquant.Config; received {type(config).__name__}.")
-    config = config or Config()
+    model = as_keras3(model)
     _check_model(model)
+    config = preserving(model, config or Config())
     source = copy_model(model)
     if (inputs := _declared_inputs(source)) is None:
         example = None

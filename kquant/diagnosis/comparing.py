@@ -1,0 +1,161 @@
+"""A quantized model against its float original."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from kquant.bridge import as_keras3
+from kquant.calibration.statistics import batch_size
+from kquant.data import Batch, batches
+from kquant.diagnosis.layer_noise import LayerWatch
+from kquant.diagnosis.results import Comparison, OutputNoise
+from kquant.diagnosis.sensitivity import Sensitivity
+from kquant.diagnosis.tally import Tally, decibels, mean_ratio
+from kquant.errors import KQuantError, first_line
+from kquant.interface import Interface, Port, pack
+from kquant.layers.fake_quantize import UNSET
+from kquant.loading import LoadedModel
+from kquant.model import QuantizedModel, require_quantized
+from kquant.terminal import progress
+
+_EXPORT_BATCH = 8
+
+
+def compare(
+    model: keras.Model,
+    qmodel: QuantizedModel | LoadedModel,
+    data: Any,
+    *,
+    samples: int = 64,
+    ranking_samples: int | None = None,
+) -> Comparison:
+    """Measure where `qmodel` departs from `model`. Neither is changed.
+
+    Args:
+        model: The float model.
+        qmodel: Its quantize-aware copy; or a loaded export, of which only outputs are measured.
+        data: Whatever `model.fit` or `model.predict` takes. Labels are ignored.
+        samples: Read at most this many.
+        ranking_samples: How many of those the sensitivity ranking uses. By default, as many as
+            10^12 multiply-accumulates allow, and at least 4.
+    """
+    check_count("samples", samples)
+    if ranking_samples is not None:
+        check_count("ranking_samples", ranking_samples)
+    model = as_keras3(model)
+    if not isinstance(model, keras.Model) or isinstance(model, QuantizedModel):
+        raise KQuantError(
+            f"compare takes the float keras.Model first; received {type(model).__name__}. "
+            "Call `compare(model, qmodel, data)`."
+        )
+    if isinstance(qmodel, LoadedModel):
+        outputs = _OutputWatch(model, qmodel.interface)
+        for batch in _first(batches(data, qmodel.interface, _EXPORT_BATCH), samples, qmodel):
+            outputs.add(batch, qmodel.run(batch))
+        return Comparison(outputs.sqnr, None, outputs.rows, (), outputs.samples, 0)
+    simulation = require_quantized(qmodel, "compare").simulation
+    if any(float(quantizer.evidence) == UNSET for quantizer in simulation.quantizers.values()):
+        raise KQuantError(
+            "The model has never seen data, so it has no ranges to judge. "
+            "Call `kquant.calibrate(qmodel, samples)` or `qmodel.fit(...)` first."
+        )
+    # Half of calibration's size, since every float tensor of a batch is held at once.
+    size = max(batch_size(simulation.graph) // 2, 1)
+    outputs, layers = _OutputWatch(model, qmodel.interface), LayerWatch(qmodel)
+    sensitivity, kept = Sensitivity(simulation), []
+    wanted = ranking_samples or sensitivity.affordable_samples
+    with progress() as bars:
+        stream = _first(batches(data, qmodel.interface, size), samples, qmodel)
+        for batch in bars.track(stream, description="Comparing"):
+            if outputs.samples < wanted:
+                kept.append(batch)
+            outputs.add(batch, layers.run(batch))
+    kept = list(_first(kept, wanted, qmodel))
+    return Comparison(
+        sqnr=outputs.sqnr,
+        rounding_sqnr=layers.rounding_sqnr,
+        outputs=outputs.rows,
+        layers=layers.rows(sensitivity.measure(kept)),
+        samples=outputs.samples,
+        ranking_samples=sum(len(batch[0]) for batch in kept),
+    )
+
+
+def check_count(name: str, value: Any) -> None:
+    if not isinstance(value, int | np.integer) or value < 1:
+        raise KQuantError(f"`{name}` must be a positive whole number; received {value!r}.")
+
+
+def _first(
+    stream: Iterable[Batch], count: int, model: QuantizedModel | LoadedModel
+) -> Iterator[Batch]:
+    """The first `count` samples, rounded up to whole batches if the model fixes their size."""
+    is_fixed = model.interface.inputs[0].shape[0] is not None
+    for batch in stream:
+        yield batch if is_fixed else [array[:count] for array in batch]
+        count -= len(batch[0])
+        if count <= 0:
+            return
+
+
+class _OutputWatch:
+    def __init__(self, model: keras.Model, interface: Interface) -> None:
+        self._model, self._interface = model, interface
+        self._tallies = [Tally() for _ in interface.outputs]
+        self._same, self._answers = np.zeros((2, len(interface.outputs)))
+        self.samples = 0
+
+    def add(self, batch: Batch, actual: list[Any]) -> None:
+        expected, actual = self._in_float(batch), list(map(np.asarray, actual))
+        shapes = [[y.shape for y in side] for side in (expected, actual)]
+        if shapes[0] != shapes[1]:
+            raise KQuantError(
+                f"The float model's outputs have shapes {shapes[0]}, and the quantized model's "
+                f"{shapes[1]}. Pass the model that was quantized."
+            )
+        self.samples += len(batch[0])
+        for index, (want, got) in enumerate(zip(expected, actual, strict=True)):
+            port = self._interface.outputs[index]
+            if _is_real(port):
+                self._tallies[index].add(want, got)
+                if want.ndim < 2 or want.shape[-1] < 2:
+                    continue
+                want, got = want.argmax(-1), got.argmax(-1)
+            self._same[index] += np.sum(want == got)
+            self._answers[index] += want.size
+
+    def _in_float(self, batch: Batch) -> list[np.ndarray]:
+        inputs = pack(self._interface.input_nest, list(map(tf.constant, batch)))
+        try:
+            outputs = self._model(inputs, training=False)
+        except (ValueError, TypeError, tf.errors.OpError) as error:
+            raise KQuantError(
+                f"The float model rejects the quantized model's inputs: {first_line(error)}. "
+                "Pass the model that was quantized."
+            ) from error
+        return [np.asarray(y) for y in keras.tree.flatten(outputs) if y is not None]
+
+    @property
+    def sqnr(self) -> float | None:
+        pairs = zip(self._interface.outputs, self._tallies, strict=True)
+        real = [tally for port, tally in pairs if _is_real(port)]
+        return decibels(mean_ratio(real)) if real else None
+
+    @property
+    def rows(self) -> tuple[OutputNoise, ...]:
+        measures = self._tallies, self._same, self._answers
+        return tuple(
+            OutputNoise(
+                port.name,
+                decibels(tally.ratio) if _is_real(port) else None,
+                float(same / answers) if answers else None,
+            )
+            for port, tally, same, answers in zip(self._interface.outputs, *measures, strict=True)
+        )
+
+
+def _is_real(port: Port) -> bool:
+    return "float" in port.dtype

@@ -1,0 +1,39 @@
+"""SQNR over many batches, none of which is kept."""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+
+class Tally:
+    """Running sums of the power of a signal and of its error."""
+
+    def __init__(self) -> None:
+        self._signal = self._noise = 0.0
+
+    def add(self, exact: Any, approximate: Any) -> None:
+        exact, approximate = np.asarray(exact, np.float32), np.asarray(approximate, np.float32)
+        finite = np.isfinite(exact)  # Masked logits are infinite on purpose.
+        if not finite.all():
+            exact, approximate = exact[finite], approximate[finite]
+        self._signal += float(np.square(exact).sum(dtype=np.float64))
+        self._noise += float(np.square(exact - approximate).sum(dtype=np.float64))
+
+    @property
+    def ratio(self) -> float:
+        """Noise over signal. Both are kept finite, so that a dead layer can still be ranked."""
+        ratio = self._noise / max(self._signal, 1e-30)
+        return min(ratio, 1e30) if not math.isnan(ratio) else 1e30
+
+
+def mean_ratio(tallies: Iterable[Tally]) -> float:
+    """Tensors weigh equally, whatever their sizes."""
+    ratios = [tally.ratio for tally in tallies]
+    return sum(ratios) / max(len(ratios), 1)
+
+
+def decibels(ratio: float) -> float:
+    """The SQNR for a ratio of noise to signal; infinite where there is no noise."""
+    return -10 * math.log10(ratio) if ratio else math.inf
