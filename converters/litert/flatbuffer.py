@@ -1,0 +1,168 @@
+"""Collects tensors and operators in any order, and packs those that the outputs need."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import flatbuffers
+import numpy as np
+from ai_edge_litert import schema_py_generated as schema
+
+from kquant.graph import Shape
+from kquant.numerics import MIDDLE_CODE
+
+SIGNATURE = "serving_default"
+METADATA = "kquant"
+
+_ALIGNMENT = 16
+_INT8_VERSIONS = {"CONV_2D": 6, "DEPTHWISE_CONV_2D": 3, "FULLY_CONNECTED": 12, "DEQUANTIZE": 5}
+"""The first versions with all that we use, so that an older runtime refuses the file."""
+
+_NAMES = {code: name for name, code in vars(schema.BuiltinOperator).items() if name.isupper()}
+
+
+class Label(NamedTuple):
+    """The one scale and zero point that the file states for a tensor, in terms of uint8 codes."""
+
+    scale: float
+    zero_point: int
+
+
+class Value(schema.TensorT):
+    """A tensor of the file. It holds `data` if it is a constant."""
+
+    def __init__(self, name: str, dims: Shape, dtype: str, label: Label | None = None) -> None:
+        super().__init__()
+        self.name, self.dims, self.dtype, self.hasRank = name, tuple(dims), dtype, True
+        self.type = getattr(schema.TensorType, dtype.upper())
+        self.shape = [1 if length is None else length for length in dims]
+        self.shapeSignature = [-1 if length is None else length for length in dims]
+        self.data: np.ndarray | None = None
+        if label:
+            self.set_label(label)
+
+    def set_label(self, label: Label) -> None:
+        self.label = label
+        offset = MIDDLE_CODE if self.dtype == "int8" else 0
+        self.quantization = quantization([label.scale], label.zero_point - offset)
+
+
+def quantization(scales: Any, zero_point: int = 0, axis: int = 0) -> Any:
+    return schema.QuantizationParametersT(
+        scale=np.asarray(scales, np.float32),
+        zeroPoint=np.full(len(scales), zero_point, np.int64),
+        quantizedDimension=axis,
+    )
+
+
+def constant(name: str, data: Any, dtype: str, scales: Any = None, axis: int = 0) -> Value:
+    array = np.asarray(data).astype(dtype, order="C")
+    value = Value(name, array.shape, dtype)
+    value.data = array
+    if scales is not None:
+        value.quantization = quantization(scales, axis=axis)
+    return value
+
+
+def operator_name(code: Any) -> str:
+    return _NAMES[max(code.builtinCode, code.deprecatedBuiltinCode)]
+
+
+@dataclass(eq=False)
+class Operator:
+    """An operator that refers to its tensors themselves; None is an optional input left out."""
+
+    name: str
+    inputs: list[Any]
+    outputs: list[Any]
+    record: Any
+    intermediates: list[Any] = field(default_factory=list)
+
+
+class _AlignedBuffer(schema.BufferT):
+    def Pack(self, builder: flatbuffers.Builder) -> int:
+        if self.data is not None:
+            builder.Prep(_ALIGNMENT, len(self.data))
+        return super().Pack(builder)
+
+
+class File:
+    """A model under construction.
+
+    Attributes:
+        model: Holds the operator codes, buffers and control-flow bodies of spliced operators.
+    """
+
+    def __init__(self) -> None:
+        self.operators: list[Operator] = []
+        self.model = schema.ModelT(operatorCodes=[], subgraphs=[None], buffers=[schema.BufferT()])
+
+    def add(self, name: str, inputs: Sequence[Any], output: Value, options: Any = None) -> Value:
+        record = schema.OperatorT(opcodeIndex=None, builtinOptions=options)
+        if options is not None:
+            kind = type(options).__name__.removesuffix("T")
+            record.builtinOptionsType = getattr(schema.BuiltinOptions, kind)
+        self.operators.append(Operator(name, list(inputs), [output], record))
+        return output
+
+    def pack(self, inputs: Mapping[str, Any], outputs: Mapping[str, Any], metadata: str) -> bytes:
+        model, operators = self.model, self._in_order(list(outputs.values()))
+        used = (t for op in operators for t in (*op.inputs, *op.outputs, *op.intermediates) if t)
+        tensors = list(dict.fromkeys([*inputs.values(), *outputs.values(), *used]))
+        index = {tensor: place for place, tensor in enumerate(tensors)} | {None: -1}
+        for place, tensor in enumerate(tensors):
+            stem = tensor.name.decode() if isinstance(tensor.name, bytes) else tensor.name
+            tensor.name = f"{stem};{place}"
+            if getattr(tensor, "data", None) is not None:
+                tensor.buffer = self._store(tensor.data)
+        for name, tensor in (*outputs.items(), *inputs.items()):
+            tensor.name = name
+        codes = {op.name: None for op in operators if op.record.opcodeIndex is None}
+        places = {name: self._declare(name) for name in codes}
+        for op in operators:
+            if op.record.opcodeIndex is None:
+                op.record.opcodeIndex = places[op.name]
+            for side in ("inputs", "outputs", "intermediates"):
+                setattr(op.record, side, [index[tensor] for tensor in getattr(op, side)])
+        ends = [[index[tensor] for tensor in side.values()] for side in (inputs, outputs)]
+        model.subgraphs[0] = schema.SubGraphT(tensors, *ends, [o.record for o in operators], "main")
+        maps = [
+            [schema.TensorMapT(name, index[tensor]) for name, tensor in side.items()]
+            for side in (inputs, outputs)
+        ]
+        model.signatureDefs = [schema.SignatureDefT(*maps, signatureKey=SIGNATURE)]
+        text = np.frombuffer(metadata.encode(), np.uint8)
+        model.metadata = [schema.MetadataT(METADATA, self._store(text))]
+        model.version, model.description = 3, "Exported by kquant."
+        model.buffers = [_AlignedBuffer(buffer.data) for buffer in model.buffers]
+        builder = flatbuffers.Builder()
+        builder.Finish(model.Pack(builder), file_identifier=b"TFL3")
+        return builder.Output()
+
+    def _store(self, data: np.ndarray) -> int:
+        self.model.buffers.append(schema.BufferT(data.ravel().view(np.uint8)))
+        return len(self.model.buffers) - 1
+
+    def _declare(self, name: str) -> int:
+        code = getattr(schema.BuiltinOperator, name)
+        self.model.operatorCodes.append(
+            schema.OperatorCodeT(
+                deprecatedBuiltinCode=min(code, np.iinfo(np.int8).max),
+                builtinCode=code,
+                version=_INT8_VERSIONS.get(name, 1),
+            )
+        )
+        return len(self.model.operatorCodes) - 1
+
+    def _in_order(self, outputs: list[Any]) -> list[Operator]:
+        """Depth first, which keeps few tensors alive at once."""
+        producers = {tensor: op for op in self.operators for tensor in op.outputs}
+        done: dict[Operator, None] = {}
+        pending = [producers[tensor] for tensor in reversed(outputs) if tensor in producers]
+        while pending:
+            before = (producers.get(tensor) for tensor in pending[-1].inputs)
+            if waiting := next((op for op in before if op and op not in done), None):
+                pending.append(waiting)
+            else:
+                done[pending.pop()] = None
+        return list(done)

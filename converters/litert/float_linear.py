@@ -1,0 +1,40 @@
+"""Layers with int8 weights whose input is float: weights-only, dynamic, and embeddings."""
+
+import numpy as np
+import tensorflow as tf
+
+from kquant import float_ops
+from kquant.converters.ir import IntLinear
+from kquant.converters.litert import kernels
+from kquant.converters.litert.flatbuffer import File, Value, constant
+from kquant.converters.litert.splice import Piece
+
+_FINEST_SCALE = 1e-30
+"""A dead channel's scale must stay a normal float32."""
+
+
+def float_linear(file: File, op: IntLinear, x: Value, y: Value, is_dynamic: bool) -> list[Piece]:
+    """Write `y`, without the summand or the relu. What is left for the converter comes back."""
+    if op.linear.kind == "embedding":
+        return [Piece(y.name, lambda tokens: [_look_up(op, tokens)], [x], [y])]
+    weights = kernels.kernel(y.name, op, np.maximum(op.scale, _FINEST_SCALE))
+    is_builtin = op.linear.kind != "transposed" and op.weights.ndim != 3
+    # Given int8 weights and floats, LiteRT's own kernels quantize each sample as it comes.
+    if not (is_dynamic and is_builtin and op.linear.groups == 1):
+        weights = file.add("DEQUANTIZE", [weights], Value(weights.name, weights.dims, "float32"))
+    if is_builtin:
+        kernels.apply_kernel(file, op, x, weights, constant(y.name, op.bias, "float32"), y)
+        return []
+
+    def function(x: tf.Tensor, outputs_first: tf.Tensor) -> list[tf.Tensor]:
+        kernel = tf.transpose(outputs_first, [*range(1, op.weights.ndim), 0])
+        return [float_ops.linear(op.linear, x, kernel) + op.bias]
+
+    return [Piece(y.name, function, [x, weights], [y])]
+
+
+def _look_up(op: IntLinear, tokens: tf.Tensor) -> tf.Tensor:
+    tokens = tf.cast(tokens, tf.int32)
+    tokens = tf.where(tokens < 0, tokens + len(op.scale), tokens)
+    rows = tf.cast(tf.gather(op.weights.T, tokens), tf.float32)
+    return rows * tf.gather(op.scale[:, None], tokens)

@@ -1,0 +1,160 @@
+"""Has TensorFlow's converter translate the float layers, and joins its operators to ours.
+
+The converter takes a while to start, so all the pieces go through it side by side, at once.
+"""
+
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from ai_edge_litert import schema_py_generated as schema
+
+from kquant.converters.litert.flatbuffer import File, Operator, Value, operator_name, quantization
+from kquant.errors import KQuantError, first_line
+
+
+@dataclass(frozen=True)
+class Piece:
+    """TensorFlow ops between tensors of the file.
+
+    A piece that reads codes may only move them. The converter knows more moves on floats,
+    so it is shown floats, and its tensors are retyped afterwards.
+    """
+
+    name: str
+    function: Callable[..., list[Any]]
+    inputs: Sequence[Value]
+    outputs: Sequence[Value]
+
+
+def splice(file: File, pieces: Sequence[Piece], results: Sequence[Value]) -> None:
+    """Add the operators that write the pieces' outputs. `results` are the model's outputs."""
+    read = {*results, *(tensor for op in file.operators for tensor in op.inputs)}
+    kept: list[Piece] = []
+    needed = set(read)
+    for piece in reversed(pieces):
+        if needed.intersection(piece.outputs):
+            needed.update(piece.inputs)
+            kept.insert(0, piece)
+    if not kept:
+        return
+    made = [tensor for piece in kept for tensor in piece.outputs]
+    inner = set(made)
+    sources = list(dict.fromkeys(x for piece in kept for x in piece.inputs if x not in inner))
+    sinks = [tensor for tensor in made if tensor in read]
+    try:
+        file.model = _convert(kept, sources, sinks)
+    except Exception as error:  # Tracing and each stage of the converter have errors of their own.
+        raise _refusal(kept, error) from error
+    _join(file, sources, sinks)
+
+
+def _convert(pieces: Sequence[Piece], sources: Sequence[Value], sinks: Sequence[Value]) -> Any:
+    def run(*inputs: tf.Tensor) -> dict[str, tf.Tensor]:
+        values = dict(zip(sources, inputs, strict=True))
+        for piece in pieces:
+            outputs = piece.function(*(values[x] for x in piece.inputs))
+            values.update(zip(piece.outputs, outputs, strict=True))
+        return {_key(place): values[y] for place, y in enumerate(sinks)}
+
+    specs = [
+        tf.TensorSpec(x.dims, "float32" if _holds_codes(x) else x.dtype, _key(place))
+        for place, x in enumerate(sources)
+    ]
+    function = tf.function(run, autograph=False).get_concrete_function(*specs)
+    with _quiet():
+        content = tf.lite.TFLiteConverter.from_concrete_functions([function]).convert()
+    return schema.ModelT.InitFromPackedBuf(content)
+
+
+def _key(place: int) -> str:
+    return f"spliced_{place:06}"  # The converter sorts outputs by name.
+
+
+def _holds_codes(tensor: Any) -> bool:
+    return isinstance(tensor, Value) and tensor.dtype == "int8" and tensor.quantization is not None
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """The converter asks for an object that owns the variables, and there are none."""
+
+    def keep(record: logging.LogRecord) -> bool:
+        return "trackable_obj" not in str(record.msg)
+
+    logging.getLogger("absl").addFilter(keep)
+    try:
+        yield
+    finally:
+        logging.getLogger("absl").removeFilter(keep)
+
+
+def _refusal(pieces: Sequence[Piece], error: Exception) -> KQuantError:
+    """Halve the pieces until one is left that fails."""
+    while len(pieces) > 1:
+        half = pieces[: len(pieces) // 2]
+        made = [tensor for piece in half for tensor in piece.outputs]
+        read = dict.fromkeys(x for piece in half for x in piece.inputs if x not in made)
+        try:
+            _convert(half, list(read), made)
+            pieces = pieces[len(half) :]
+        except Exception as failure:
+            pieces, error = half, failure
+    _, _, cause = str(error).partition("error: ")
+    return KQuantError(
+        f"Layer {pieces[0].name!r} has no form in LiteRT's built-in ops "
+        f"({first_line(Exception(cause) if cause else error)}). Replace the layer, give the "
+        "model's inputs a fixed `batch_size` if it is recurrent, or export to another format."
+    )
+
+
+def _join(file: File, sources: Sequence[Value], sinks: Sequence[Value]) -> None:
+    graph = file.model.subgraphs[0]
+    tensors = [*graph.tensors, None]  # An input that is left out has the index -1.
+    for place, source in zip(graph.inputs, sources, strict=True):
+        tensors[place] = source
+    written = {place for record in graph.operators or () for place in record.outputs}
+    copies = []
+    for place, sink in zip(graph.outputs, sinks, strict=True):
+        if place in written and not isinstance(tensors[place], Value):
+            sink.shape = tensors[place].shape
+            tensors[place] = sink
+        else:  # A constant, an input, or the same as another output.
+            copies.append((place, sink))
+    for record in graph.operators or ():
+        inputs, outputs, intermediates = (
+            [tensors[place] for place in (() if side is None else side)]
+            for side in (record.inputs, record.outputs, record.intermediates)
+        )
+        name = operator_name(file.model.operatorCodes[record.opcodeIndex])
+        file.operators.append(Operator(name, inputs, outputs, record, intermediates))
+        _retype(file, file.operators[-1])
+    for place, sink in copies:
+        copy(file, tensors[place], sink)
+
+
+def copy(file: File, x: Any, y: Value) -> Value:
+    options = schema.ShapeOptionsT(schema.TensorType.INT32)
+    lengths: Any = file.add("SHAPE", [x], Value("shape", (len(y.dims),), "int32"), options)
+    return file.add("RESHAPE", [x, lengths], y)
+
+
+def _retype(file: File, op: Operator) -> None:
+    """Floats that are made from codes are those codes, moved."""
+    int8, float32 = schema.TensorType.INT8, schema.TensorType.FLOAT32
+    inputs = [x for x in op.inputs if x]
+    codes = [
+        x for x in inputs if x.type == int8 and getattr(x.quantization, "scale", None) is not None
+    ]
+    for tensor in op.outputs if codes else ():
+        if tensor.type == float32:
+            tensor.type, tensor.quantization = int8, codes[0].quantization
+    if codes and op.name == "MUL":  # The converter broadcasts by multiplying with ones.
+        for place, x in enumerate(op.inputs):
+            if x.type == float32:
+                ones = op.inputs[place] = Value("ones", tuple(x.shape), "int8")
+                ones.data, ones.quantization = np.ones(x.shape, np.int8), quantization([1.0])
