@@ -84,5 +84,10 @@ def _register_with(keras: Any) -> None:
     for name, home in homes.items():
         keras.saving.get_custom_objects().setdefault(f"kquant>{name}", loader(name, home))
 
+    def keras2_hard_sigmoid(x: Any) -> Any:
+        return import_module("kquant.bridge.keras2_layers").keras2_hard_sigmoid(x)
+
+    keras.saving.register_keras_serializable("kquant")(keras2_hard_sigmoid)
+
 
 register_post_import_hook(_register_with, "keras")

@@ -41,7 +41,7 @@ class _Converter:
             )
         values: dict[int, Any] = {}
         for x in old.inputs:
-            name = x.node.layer.name
+            name = wrappers.name_of(x.node.layer)
             values[id(x)] = keras.Input(batch_shape=tuple(x.shape), dtype=x.dtype.name, name=name)
 
         def renewed(nest: Any) -> Any:
@@ -54,7 +54,7 @@ class _Converter:
                     outputs = map(id, tf.nest.flatten(node.outputs))
                     values.update(zip(outputs, tf.nest.flatten(results), strict=True))
         inputs, outputs = renewed(old._nested_inputs), renewed(old._nested_outputs)
-        return keras.Model(inputs, outputs, name=old.name)
+        return keras.Model(inputs, outputs, name=wrappers.name_of(old))
 
     def _call(self, node: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         old, inner = node.layer, wrappers.unwrapped(node.layer)
@@ -69,6 +69,8 @@ class _Converter:
             results = layer(*args, **{k: v for k, v in kwargs.items() if v is not None})
             if is_new and not is_model:
                 layer.set_weights(wrappers.weight_values(old))
+                if isinstance(layer, keras.layers.Normalization):  # It caches its weights.
+                    layer.finalize_state()
                 constrain(layer)
         except (TypeError, ValueError) as error:
             raise KQuantError(

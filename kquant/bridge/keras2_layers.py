@@ -4,7 +4,7 @@ from typing import Any
 
 import keras
 
-from kquant.bridge.wrappers import plain_activation
+from kquant.bridge.wrappers import is_a, name_of, plain_activation
 
 _DROPPED = {
     "DepthwiseConv1D": ("groups", "kernel_regularizer", "kernel_constraint"),
@@ -15,10 +15,8 @@ _DROPPED = {
     "Conv2DTranspose": ("groups",),
     "Conv3DTranspose": ("groups",),
     "Embedding": ("input_length",),
-    "MultiHeadAttention": ("query_shape", "key_shape", "value_shape"),
-    "BatchNormalization": ("renorm", "renorm_clipping", "renorm_momentum"),
-    "LSTM": ("implementation",),
-    "GRU": ("implementation",),
+    "MultiHeadAttention": ("query_shape", "key_shape", "value_shape", "softmax_robust_masking"),
+    "Softmax": ("robust_masking",),
 }
 """Options that Keras 3 lacks, and that do not change what the layer computes at inference."""
 
@@ -37,12 +35,19 @@ def counterpart(old: Any) -> keras.Layer | None:
         if old.weights:
             raise ValueError("it has weights, and Keras 3 has no such layer")
         return None
-    dropped = ("batch_input_shape", *_DROPPED.get(name, ()))
+    dropped = (
+        "batch_input_shape",
+        "implementation",
+        "rng_type",
+        "trainable",
+        *_DROPPED.get(name, ()),
+    )
     config = {
         key: value
         for key, value in old.get_config().items()
         if key not in dropped and not key.endswith("_initializer")
     }
+    config["name"] = name_of(old)
     config["dtype"] = old.dtype_policy.name if "float" in old.compute_dtype else None
     if config.pop("time_major", False):
         raise ValueError("Keras 3 has no time_major")
@@ -59,11 +64,17 @@ def counterpart(old: Any) -> keras.Layer | None:
         config["backward_layer"] = counterpart(old.backward_layer)
     if name in ("Bidirectional", "TimeDistributed"):
         config["layer"] = counterpart(old.layer)
-    return getattr(keras.layers, name)(**config)
+    if name == "RNN":
+        config["cell"] = counterpart(old.cell)
+    layer = getattr(keras.layers, name)(**config)
+    layer.trainable = old.trainable
+    return layer
 
 
 def _activation(function: Any) -> Any:
     function = plain_activation(function)
+    if is_a(function, "tf_keras", "Layer"):
+        return counterpart(function) or function
     package = getattr(function, "__module__", "").partition(".")[0]
     if package != "tf_keras":
         return function

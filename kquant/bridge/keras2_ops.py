@@ -7,6 +7,7 @@ import keras
 import tensorflow as tf
 from keras import ops
 
+from kquant.bridge.wrappers import name_of
 from kquant.errors import KQuantError
 
 
@@ -55,7 +56,7 @@ def replay(old: Any, args: Any, kwargs: dict[str, Any], outputs: Any) -> Any:
         return tf.nest.flatten(old(*positional, **{"training": training, **named}))
 
     types = [(tuple(y.shape), y.dtype.name) for y in tf.nest.flatten(outputs)]
-    name = old.name.replace("/", ".")
+    name = name_of(old)
     return Keras2Function(run, types, name=name, autocast=False)([leaves[i] for i in places])
 
 

@@ -39,7 +39,7 @@ def from_tfmot(
     if not wrappers.is_quantize_aware(model):
         return quantize_model(model, calibration_data, config=Config(target=target))
     learned, source = wrappers.learned(model), converted(model)
-    if any(found.after == (0, 0) for name, found in learned.items() if name in _inputs(model)):
+    if any(learned.get(x.name, Learned()).after == (0, 0) for x in source.inputs):
         raise KQuantError(
             "The tfmot model has never been trained, so it has learned no ranges. Train it, or "
             "pass the float model and some samples to `kquant.quantize_model`."
@@ -59,10 +59,6 @@ def from_tfmot(
         qmodel.record.sqnr.assign(np.nan)  # It was measured with ranges that are about to go.
     _set_ranges(qmodel, _ranges(qmodel, learned), is_calibrated=calibration_data is not None)
     return qmodel
-
-
-def _inputs(model: Any) -> list[str]:
-    return [x.node.layer.name for x in model.inputs]
 
 
 def _rule(name: str, learned: Learned | None) -> Rule:
@@ -108,9 +104,8 @@ def _set_ranges(qmodel: QuantizedModel, ranges: Mapping[str, Range], is_calibrat
     simulation = qmodel.simulation
     for tensor, quantizer in simulation.quantizers.items():
         if tensor in ranges:
-            quantizer.reset(
-                np.repeat(np.float32(ranges[tensor])[:, None], quantizer.channels, 1), 0
-            )
+            ends = np.float32(ranges[tensor])[:, None]
+            quantizer.reset(np.repeat(ends, quantizer.channels, axis=1))
         elif not is_calibrated:
             raise KQuantError(
                 f"tfmot learned no range at {quantizer.name.removesuffix('_quantizer')!r}, and "

@@ -34,6 +34,11 @@ def unwrapped(layer: Any) -> Any:
     return unwrapped(layer.layer) if any(is_a(layer, TFMOT, name) for name in names) else layer
 
 
+def name_of(layer: Any) -> str:
+    """The unwrapped layer's name in Keras 3, which allows no slash."""
+    return str(unwrapped(layer).name).replace("/", "_")
+
+
 def plain_activation(activation: Any) -> Any:
     """None where tfmot has moved the activation to a later layer."""
     if is_a(activation, TFMOT, "QuantizeAwareActivation"):
@@ -85,12 +90,10 @@ def learned(model: Any) -> dict[str, Learned]:
                 before = getattr(activation, "_pre_activation_vars", None)
                 after = after or getattr(activation, "_post_activation_vars", None)
             bits = [getattr(quantizer, "num_bits", 8) for _, quantizer, _ in layer._weight_vars]
-            found[layer.layer.name] = Learned(
-                _range(before), _range(after), max(bits, default=None)
-            )
+            found[name_of(layer)] = Learned(_range(before), _range(after), max(bits, default=None))
         elif only_quantizes(layer) and layer.quantizer is not None:
-            source = unwrapped(layer.inbound_nodes[-1].inbound_layers)
-            found.setdefault(source.name, Learned(after=_range(layer.quantizer_vars)))
+            source = name_of(layer.inbound_nodes[-1].inbound_layers)
+            found.setdefault(source, Learned(after=_range(layer.quantizer_vars)))
     return found
 
 

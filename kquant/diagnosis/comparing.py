@@ -57,7 +57,7 @@ def compare(
             outputs.add(batch, qmodel.run(batch))
         return Comparison(outputs.sqnr, None, outputs.rows, (), outputs.samples, 0)
     simulation = require_quantized(qmodel, "compare").simulation
-    if any(float(quantizer.evidence) == UNSET for quantizer in simulation.quantizers.values()):
+    if lacks_ranges(qmodel):
         raise KQuantError(
             "The model has never seen data, so it has no ranges to judge. "
             "Call `kquant.calibrate(qmodel, samples)` or `qmodel.fit(...)` first."
@@ -82,6 +82,10 @@ def compare(
         samples=outputs.samples,
         ranking_samples=sum(len(batch[0]) for batch in kept),
     )
+
+
+def lacks_ranges(qmodel: QuantizedModel) -> bool:
+    return any(float(q.evidence) == UNSET for q in qmodel.simulation.quantizers.values())
 
 
 def check_count(name: str, value: Any) -> None:

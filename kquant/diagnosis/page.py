@@ -25,7 +25,8 @@ def page(comparison: Comparison) -> str:
     return (
         '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
-        f"<title>kquant: int8 against float</title></head><body>{fragment(comparison)}</body></html>"
+        "<title>kquant: int8 against float</title></head>"
+        f"<body>{fragment(comparison)}</body></html>"
     )
 
 
@@ -39,7 +40,7 @@ def fragment(comparison: Comparison) -> str:
     if comparison.ranking:
         parts += [
             "<h2>Most sensitive layers</h2>",
-            "<p>Each bar is labelled with the outputs' SQNR when that layer alone is quantized.</p>",
+            "<p>Labels give the outputs' SQNR when that layer alone is quantized.</p>",
             plots.ranking(comparison.ranking),
         ]
     if comparison.layers:

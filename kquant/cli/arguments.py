@@ -1,0 +1,122 @@
+"""The commands and their flags."""
+
+import math
+from argparse import ArgumentParser, ArgumentTypeError
+from pathlib import Path
+from typing import NoReturn
+
+from kquant import __version__
+from kquant.cli.preprocessing import PRESETS
+from kquant.config import CALIBRATORS, MODES
+from kquant.targets import TARGETS
+from kquant.terminal import printable
+
+_MODEL = "a .keras or .h5 file, from Keras 3 or Keras 2"
+_DATA = "a .npy or .npz file, or a folder of images"
+
+
+class _Parser(ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"kquant: error: {printable(message)}. See `{self.prog} --help`.\n")
+
+
+def parser() -> ArgumentParser:
+    top = _Parser(prog="kquant", description="Quantize Keras models to int8.")
+    top.add_argument("--version", action="version", version=f"kquant {__version__}")
+    commands = top.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, summary: str) -> ArgumentParser:
+        made = commands.add_parser(name, help=summary, description=f"{summary.capitalize()}.")
+        made.add_argument("--json", action="store_true", help="print the result as JSON")
+        made.add_argument("--verbose", action="store_true", help="show logs and tracebacks")
+        _add_code_flags(made)
+        return made
+
+    convert = command("convert", "quantize a model and export it")
+    convert.add_argument("model", type=Path, metavar="MODEL", help=_MODEL)
+    convert.add_argument("--calibration", type=Path, metavar="DATA", help=_DATA)
+    outputs = "a folder for a SavedModel, or a .pb, .onnx or .tflite file"
+    convert.add_argument("-o", "--output", type=Path, required=True, metavar="OUT", help=outputs)
+    convert.add_argument(
+        "--integer-io", action="store_true", help="int8 inputs and outputs (.tflite)"
+    )
+    _add_config_flags(convert)
+    _add_data_flags(convert, samples=256)
+
+    inspect = command(
+        "inspect", "list what runs in int8 and why, or an export's inputs and outputs"
+    )
+    inspect.add_argument("model", type=Path, metavar="MODEL", help=f"{_MODEL}, or an export")
+    _add_config_flags(inspect)
+
+    compare = command("compare", "measure where quantization loses accuracy")
+    compare.add_argument("model", type=Path, metavar="MODEL", help=f"the float model: {_MODEL}")
+    quantized = "a quantize-aware model or an export (default: quantize MODEL now)"
+    compare.add_argument("quantized", type=Path, nargs="?", metavar="QUANTIZED", help=quantized)
+    compare.add_argument("--data", type=Path, required=True, help=_DATA)
+    compare.add_argument("--calibration", type=Path, metavar="DATA", help="default: --data")
+    compare.add_argument("--html", type=Path, metavar="PAGE", help="also write a page with plots")
+    _add_config_flags(compare)
+    _add_data_flags(compare, samples=64)
+
+    bench = command("bench", "time models and exports side by side")
+    bench.add_argument(
+        "models", type=Path, nargs="+", metavar="MODEL", help=f"{_MODEL}, or an export"
+    )
+    bench.add_argument("--batch-size", type=_count, default=1, metavar="N", help="default: 1")
+    bench.add_argument("--runs", type=_count, default=50, metavar="N", help="default: 50")
+    sizes = "for the axes after the batch that the model leaves open"
+    bench.add_argument("--size", type=_count, nargs="+", metavar="N", help=sizes)
+    return top
+
+
+def _add_code_flags(command: ArgumentParser) -> None:
+    add = command.add_argument_group("running code").add_argument
+    add("--allow-code", action="store_true", help="run Lambdas and pickles in files that you trust")
+    custom = "run this Python file, and use the layers and functions that it defines"
+    add("--custom-objects", type=Path, metavar="FILE", help=custom)
+
+
+def _add_config_flags(command: ArgumentParser) -> None:
+    add = command.add_argument_group("quantization").add_argument
+    add("--target", choices=TARGETS, help="default: that of OUT's format, or else onednn")
+    add("--mode", choices=MODES, help="default: static")
+    add("--calibrator", choices=CALIBRATORS, help="default: auto")
+    add("--weight-bits", type=int, choices=range(2, 9), metavar="2..8", help="default: 8")
+    add("--reduce-range", action="store_true", help="7-bit weights, for CPUs without VNNI")
+    add("--force-int8", action="store_true", help="quantize even layers too small to gain speed")
+    unmeasured = "one range for every activation, to try speed without data"
+    add("--default-range", type=_number, nargs=2, metavar=("LOW", "HIGH"), help=unmeasured)
+    pattern = "a layer name, wildcard pattern or class to leave in float; may be repeated"
+    add("--keep-float", action="append", metavar="PATTERN", help=pattern)
+
+
+def _add_data_flags(command: ArgumentParser, samples: int) -> None:
+    add = command.add_argument_group("data").add_argument
+    spread = f"use at most this many, spread evenly over DATA (default: {samples})"
+    add("--samples", type=_count, default=samples, metavar="N", help=spread)
+    add("--key", help="the array to read from a .npz file")
+    presets = "raw: 0 to 255; unit: 0 to 1; tf: -1 to 1; torch, caffe: their ImageNet statistics"
+    add("--preprocess", choices=PRESETS, help=presets)
+    each = "one value, or one for each channel"
+    add("--mean", type=_number, nargs="+", metavar="M", help=f"subtracted from 0 to 255; {each}")
+    add("--std", type=_number, nargs="+", metavar="S", help=f"then divided by; {each}")
+    add("--bgr", action="store_true", help="reverse the channels, before --mean")
+    fits = "stretch images to size, or crop their centres (default: stretch)"
+    add("--resize", choices=("stretch", "crop"), default="stretch", help=fits)
+    add("--size", type=_count, nargs=2, metavar=("H", "W"), help="if the model leaves it open")
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise ArgumentTypeError(f"expected a positive whole number, not {text!r}")
+    return int(text)
+
+
+def _number(text: str) -> float:
+    try:
+        if math.isfinite(number := float(text)):
+            return number
+    except ValueError:
+        pass
+    raise ArgumentTypeError(f"expected a number such as 127.5, not {text!r}")

@@ -1,0 +1,136 @@
+"""One function for each command. Each returns something to print, which has a `to_dict`."""
+
+from argparse import Namespace
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import kquant
+from kquant.bridge.wrappers import is_quantize_aware
+from kquant.cli.model_files import open_any, open_model
+from kquant.cli.samples import read_samples
+from kquant.cli.timing import time_models
+from kquant.config import Config, Rule
+from kquant.diagnosis import Comparison
+from kquant.diagnosis.comparing import lacks_ranges
+from kquant.errors import KQuantError
+from kquant.formats import format_of
+from kquant.loading import LoadedModel
+from kquant.model import QuantizedModel
+from kquant.reports import ExportReport
+from kquant.terminal import progress, table
+
+_CONFIG_FLAGS = (
+    *("target", "mode", "calibrator", "weight_bits"),
+    *("reduce_range", "force_int8", "default_range", "keep_float"),
+)
+
+
+@dataclass(frozen=True)
+class Result:
+    text: str
+    fields: dict[str, Any]
+
+    def __str__(self) -> str:
+        return self.text
+
+    def to_dict(self) -> dict[str, Any]:
+        return self.fields
+
+
+def convert(arguments: Namespace) -> ExportReport:
+    chosen = format_of(arguments.output)
+    chosen.function("write")  # A missing package is better found before calibration than after.
+    if arguments.integer_io and "integer_io" not in chosen.options:
+        raise KQuantError("--integer-io is for .tflite files. Remove it, or change the output.")
+    qmodel = _quantized(open_model(arguments.model, arguments), arguments, chosen.target)
+    if arguments.calibration:
+        _calibrate(qmodel, arguments.calibration, arguments)
+    elif lacks_ranges(qmodel):
+        raise KQuantError(
+            "The model needs data to set its ranges. Pass --calibration DATA, or use "
+            "--mode dynamic, which needs none."
+        )
+    with progress() as bars:
+        bars.add_task("Exporting", total=None)
+        options = {"integer_io": True} if arguments.integer_io else {}
+        return kquant.export(qmodel, arguments.output, **options)
+
+
+def inspect(arguments: Namespace) -> Result:
+    model = open_any(arguments.model, arguments)
+    if not isinstance(model, LoadedModel):
+        model = _quantized(model, arguments)
+    sides = {"inputs": model.interface.inputs, "outputs": model.interface.outputs}
+    rows = [(side[:-1], x.name, x.shape, x.dtype) for side, ports in sides.items() for x in ports]
+    text = table(("Port", "Name", "Shape", "Type"), rows)
+    fields = {side: list(map(asdict, ports)) for side, ports in sides.items()}
+    if isinstance(model, LoadedModel):
+        _refuse_config_flags(arguments)
+        return Result(text, fields)
+    summary = kquant.summary(model)
+    layers = {"layers": list(map(asdict, summary.rows)), "fusions": summary.fusions}
+    return Result(f"{text}\n\n{summary}", {**fields, **layers, "int8_share": summary.int8_share})
+
+
+def compare(arguments: Namespace) -> Comparison:
+    if arguments.html and arguments.html.suffix.lower() != ".html":
+        raise KQuantError(f"--html takes a path that ends in .html, not {str(arguments.html)!r}.")
+    model = open_model(arguments.model, arguments)
+    if isinstance(model, QuantizedModel) or is_quantize_aware(model):
+        raise KQuantError("MODEL is already quantized. Pass the float model first, then this one.")
+    other = open_any(arguments.quantized, arguments) if arguments.quantized else model
+    if isinstance(other, LoadedModel):
+        _refuse_config_flags(arguments, "calibration")
+    else:
+        other = _quantized(other, arguments)
+    data = read_samples(arguments.data, other.interface, arguments)
+    if arguments.calibration:
+        _calibrate(other, arguments.calibration, arguments)
+    elif isinstance(other, QuantizedModel) and lacks_ranges(other):
+        kquant.calibrate(other, data)
+    comparison = kquant.compare(model, other, data, samples=arguments.samples)
+    if arguments.html:
+        comparison.save(arguments.html)
+    return comparison
+
+
+def bench(arguments: Namespace) -> Result:
+    models = [open_any(path, arguments) for path in arguments.models]
+    timings = time_models(models, arguments.batch_size, arguments.runs, arguments.size or [])
+    found = [
+        {"path": str(path), **asdict(timing), "speedup": timings[0].median_ms / timing.median_ms}
+        for path, timing in zip(arguments.models, timings, strict=True)
+    ]
+    cells = ("{path}", "{batch_size}", "{median_ms:.3f}", "{p90_ms:.3f}", "{speedup:.2f}x")
+    rows = [[cell.format(**row) for cell in cells] for row in found]
+    text = table(("Model", "Batch", "Median ms", "90% ms", "Speed-up"), rows)
+    return Result(text, {"runs": arguments.runs, "models": found})
+
+
+def _quantized(model: Any, arguments: Namespace, target: str = "onednn") -> QuantizedModel:
+    """The model's quantize-aware form, which it may already have."""
+    if isinstance(model, QuantizedModel):
+        _refuse_config_flags(arguments)
+        return model
+    if is_quantize_aware(model):
+        _refuse_config_flags(arguments)
+        return kquant.from_tfmot(model, target=target)
+    given = {flag: value for flag in _CONFIG_FLAGS if (value := getattr(arguments, flag))}
+    rules = [Rule(pattern, mode="float") for pattern in given.pop("keep_float", ())]
+    return kquant.quantize_model(
+        model, config=Config(**{"target": target, "rules": rules, **given})
+    )
+
+
+def _refuse_config_flags(arguments: Namespace, *others: str) -> None:
+    for flag in (*_CONFIG_FLAGS, *others):
+        if getattr(arguments, flag):
+            raise KQuantError(
+                f"The model is already quantized, so --{flag.replace('_', '-')} would change "
+                "nothing. Remove it, or pass the float model."
+            )
+
+
+def _calibrate(qmodel: QuantizedModel, path: Path, arguments: Namespace) -> None:
+    kquant.calibrate(qmodel, read_samples(path, qmodel.interface, arguments))

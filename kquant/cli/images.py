@@ -1,0 +1,83 @@
+"""Folders of images."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from kquant.errors import KQuantError, first_line
+from kquant.interface import Port
+
+_SUFFIXES = (
+    ".bmp",
+    ".gif",
+    ".jfif",
+    ".jpeg",
+    ".jpg",
+    ".pgm",
+    ".png",
+    ".ppm",
+    ".tif",
+    ".tiff",
+    ".webp",
+)
+
+_FORMATS = ("BMP", "GIF", "JPEG", "PNG", "PPM", "TIFF", "WEBP")
+"""Pillow goes by contents, and would hand some other formats to outside programs."""
+
+_MODES: dict[int | None, str] = {1: "L", 3: "RGB", 4: "RGBA"}
+
+
+def image_files(folder: Path) -> list[Path]:
+    """At any depth, in order of name. Hidden files and folders are left out."""
+    found = sorted(
+        Path(parent, name)
+        for parent, _, names in os.walk(folder, followlinks=True)
+        for name in names
+        if name.lower().endswith(_SUFFIXES)
+    )
+    files = [f for f in found if not any(p.startswith(".") for p in f.relative_to(folder).parts)]
+    if not files:
+        raise KQuantError(
+            f"There are no images in {str(folder)!r} or below it. "
+            f"Pass a folder with files that end in {', '.join(_SUFFIXES)}."
+        )
+    return files
+
+
+def image_shape(port: Port, size: list[int] | None) -> tuple[int, int, int]:
+    """The height, width and channels to read images at."""
+    shape = (*port.shape[1:], 1) if len(port.shape) == 3 else port.shape[1:]
+    if len(shape) != 3 or shape[2] not in _MODES:
+        raise KQuantError(
+            f"Input {port.name!r} has shape {port.shape}, and images are (batch, height, width, "
+            "1, 3 or 4 channels). Pass the samples as a .npy file."
+        )
+    height, width = size or shape[:2]
+    if height is None or width is None:
+        raise KQuantError("The model takes images of any size. Choose one with --size H W.")
+    if shape[0] not in (None, height) or shape[1] not in (None, width):
+        raise KQuantError(f"The model takes only images of size {shape[:2]}. Remove --size.")
+    return height, width, shape[2] or 1
+
+
+def read_image(path: Path, shape: tuple[int, int, int], crop: bool) -> np.ndarray:
+    """Upright uint8 pixels of that shape."""
+    try:
+        with Image.open(path, formats=_FORMATS) as stored:
+            image = ImageOps.exif_transpose(stored)
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        raise KQuantError(
+            f"Cannot read the image {str(path)!r}: {first_line(error)}. Repair or remove it."
+        ) from error
+    if image.mode.startswith("I;16"):  # Converting would clip these to 255.
+        image = Image.fromarray(np.rint(np.asarray(image) / 257).astype(np.uint8))
+    if image.mode in ("I", "F"):
+        raise KQuantError(
+            f"{str(path)!r} has 32-bit pixels, whose range is unknown. Pass them as a .npy file."
+        )
+    image, size = image.convert(_MODES[shape[2]]), (shape[1], shape[0])
+    method = Image.Resampling.BILINEAR
+    image = ImageOps.fit(image, size, method) if crop else image.resize(size, method)
+    return np.asarray(image).reshape(shape)

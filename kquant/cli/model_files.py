@@ -1,0 +1,114 @@
+"""Opens MODEL: Keras 3 and Keras 2 files, and exports."""
+
+import json
+import runpy
+import zipfile
+from argparse import Namespace
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import h5py
+import keras
+
+from kquant.cli.stored_code import entries, stored_code
+from kquant.errors import KQuantError, first_line
+from kquant.formats import FORMATS
+from kquant.interface import INTERFACE_FILE
+from kquant.loading import load
+
+_TFMOT_WRAPPERS = ("Quantize", "PruneLowMagnitude", "ClusterWeights")
+
+
+def open_any(path: Path, arguments: Namespace) -> Any:
+    """A kquant export, or else a Keras model."""
+    is_export = (path / INTERFACE_FILE).is_file() if path.is_dir() else _has_export_suffix(path)
+    return load(path) if is_export else open_model(path, arguments)
+
+
+def open_model(path: Path, arguments: Namespace) -> Any:
+    """A Keras 3 or a Keras 2 model, whichever wrote the file."""
+    if not path.exists():
+        raise KQuantError(f"There is no file or folder at {str(path)!r}. Check the path.")
+    if _has_export_suffix(path) or (path / "saved_model.pb").exists():
+        raise KQuantError(
+            f"{str(path)!r} is {'a SavedModel' if path.is_dir() else 'a frozen graph'}, and kquant "
+            "needs the Keras model, with its layers. Save that with `model.save('model.keras')`."
+        )
+    version, config = _header(path)
+    is_keras2 = version.startswith(("1.", "2."))
+    if not arguments.allow_code and (code := stored_code(config, is_keras2)):
+        raise KQuantError(
+            f"{str(path)!r} holds {code}, so loading it could run code from the file. "
+            "Pass --allow-code if you trust it."
+        )
+    options = {
+        "custom_objects": _custom_objects(arguments.custom_objects),
+        "compile": False,
+        "safe_mode": not arguments.allow_code,
+    }
+    try:
+        if is_keras2:
+            return _load_keras2(path, config, options)
+        return keras.models.load_model(path, **options)
+    except KQuantError:
+        raise
+    except Exception as error:  # Each layer has errors of its own.
+        while error.__context__ and "could not be deserialized" in str(error):
+            error = error.__context__  # type: ignore[assignment]
+        raise KQuantError(
+            f"Keras {version} wrote {str(path)!r}, and it does not load: {first_line(error)}. "
+            "If it has layers of your own, pass their source with --custom-objects FILE."
+        ) from error
+
+
+def _has_export_suffix(path: Path) -> bool:
+    return any(known.suffix == path.suffix.lower() for known in FORMATS if known.suffix)
+
+
+def _header(path: Path) -> tuple[str, Any]:
+    """The version of Keras that wrote the file, and the model's config."""
+    try:
+        # Each Keras picks a reader in its own way, so a file that is both must not get through.
+        if h5py.is_hdf5(path) == zipfile.is_zipfile(path):
+            raise ValueError("it is neither a .keras archive nor an HDF5 file")
+        if h5py.is_hdf5(path):
+            with h5py.File(path) as file:
+                version, config = file.attrs.get("keras_version", "2."), file.attrs["model_config"]
+        else:
+            with zipfile.ZipFile(path) as archive:
+                version = json.loads(archive.read("metadata.json"))["keras_version"]
+                config = archive.read("config.json")
+        return version.decode() if isinstance(version, bytes) else version, json.loads(config)
+    except (OSError, KeyError, ValueError, zipfile.BadZipFile) as error:
+        cause = "it holds no architecture" if isinstance(error, KeyError) else first_line(error)
+        raise KQuantError(
+            f"{str(path)!r} is not a whole Keras model: {cause}. Pass a .keras or .h5 file "
+            "from `model.save`, not from `model.save_weights`."
+        ) from error
+
+
+def _load_keras2(path: Path, config: Any, options: dict[str, Any]) -> Any:
+    import tf_keras  # Slow to import, and most files do not need it.
+
+    names = (str(entry.get("class_name")) for entry in entries(config))
+    if not any(name.startswith(_TFMOT_WRAPPERS) for name in names):
+        return tf_keras.models.load_model(path, **options)
+    import tensorflow_model_optimization as tfmot
+
+    with (
+        tfmot.quantization.keras.quantize_scope(),
+        tfmot.sparsity.keras.prune_scope(),
+        tfmot.clustering.keras.cluster_scope(),
+    ):
+        return tf_keras.models.load_model(path, **options)
+
+
+@cache
+def _custom_objects(path: Path | None) -> dict[str, Any]:
+    if path is None:
+        return {}
+    if not path.is_file():
+        raise KQuantError(f"There is no file at {str(path)!r}. Check --custom-objects.")
+    names = runpy.run_path(str(path), run_name=path.stem)
+    return {k: v for k, v in names.items() if getattr(v, "__module__", None) == path.stem}

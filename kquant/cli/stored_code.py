@@ -1,0 +1,59 @@
+"""Finds what in a model file's config would run code, before anything is built from it.
+
+Keras 3 has a safe mode, which is used as well. Keras 2 ignores its own for `.h5` files, imports
+any module that a config names, and calls any `tf.*` function.
+"""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from kquant.bridge.wrappers import TFMOT
+
+_CODE_CLASSES = ("Lambda", "__lambda__", "TensorFlowOpLayer", "TFSMLayer", "TorchModuleWrapper")
+
+_KERAS2_MODULES = re.compile(
+    r"(tf_)?keras(\.src)?\.(activations|constraints|engine|initializers|layers|losses|metrics"
+    r"|mixed_precision|models|optimizers|regularizers)(\.\w+)*|(tf_)?keras"
+)
+
+_ARITHMETIC = re.compile(
+    r"(compat\.v1\.)?((math|nn|linalg|signal|__operators__)\.\w+|image\.resize\w*|broadcast_to"
+    r"|cast|clip_by_value|concat|convert_to_tensor|einsum|expand_dims|fill|gather|gather_nd"
+    r"|identity|one_hot|ones|ones_like|pad|range|repeat|reshape|reverse|roll|shape|slice|split"
+    r"|squeeze|stack|stop_gradient|strided_slice|tensordot|tile|transpose|unstack|where|zeros"
+    r"|zeros_like)"
+)
+
+
+def entries(config: Any) -> Iterator[dict[str, Any]]:
+    """Every dict in a config, at any depth."""
+    if isinstance(config, dict):
+        yield config
+    if isinstance(config, dict | list):
+        for item in config.values() if isinstance(config, dict) else config:
+            yield from entries(item)
+
+
+def stored_code(config: Any, is_keras2: bool) -> str | None:
+    """The first thing that would run code, in words; None if there is none."""
+    for entry in entries(config):
+        name, module, settings = (entry.get(key) for key in ("class_name", "module", "config"))
+        if name in _CODE_CLASSES:
+            return f"a {name.strip('_')}"
+        if not is_keras2 or name is None:
+            continue
+        if name in ("TFOpLambda", "SlicingOpLambda"):
+            if not _ARITHMETIC.fullmatch(str(settings.get("function"))):
+                return f"a call of tf.{settings.get('function')}"
+        elif name in ("InstanceMethod", "InstanceProperty", "ClassMethod"):
+            return f"a tensor's {name}"
+        if module and not _is_harmless(module, name):
+            return f"a reference to the module {module!r}"
+    return None
+
+
+def _is_harmless(module: str, class_name: str) -> bool:
+    if class_name == "function":  # It would be called with arguments from the file.
+        return module.endswith("keras.activations")
+    return bool(_KERAS2_MODULES.fullmatch(module)) or module.startswith(f"{TFMOT}.")

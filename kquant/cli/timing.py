@@ -1,0 +1,71 @@
+"""Times models in turns, so that a busy moment on the machine slows them all alike."""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from kquant.errors import KQuantError
+from kquant.interface import Port
+from kquant.loading import LoadedModel
+from kquant.terminal import progress
+
+_WARM_UP = 3
+
+
+@dataclass(frozen=True)
+class Timing:
+    """For one call, from NumPy to NumPy."""
+
+    batch_size: int
+    median_ms: float
+    p90_ms: float
+
+
+def time_models(models: Sequence[Any], batch: int, runs: int, sizes: list[int]) -> list[Timing]:
+    inputs = [[_made_up(port, batch, sizes) for port in _ports(model)] for model in models]
+    calls = list(map(_call, models, inputs))
+    seconds = np.empty((_WARM_UP + runs, len(calls)))
+    with progress() as bars:
+        for turn in bars.track(range(len(seconds)), description="Timing"):
+            for index, call in enumerate(calls):
+                start = time.perf_counter()
+                call()
+                seconds[turn, index] = time.perf_counter() - start
+    percentiles = np.percentile(1000 * seconds[_WARM_UP:], (50, 90), axis=0).T.tolist()
+    return [Timing(len(x[0]), *found) for x, found in zip(inputs, percentiles, strict=True)]
+
+
+def _ports(model: Any) -> Sequence[Port]:
+    if isinstance(model, LoadedModel):
+        return model.interface.inputs
+    if not getattr(model, "inputs", None):
+        raise KQuantError(f"{model.name!r} does not declare its inputs. Time its export instead.")
+    return [Port(x.name, tuple(x.shape), tf.as_dtype(x.dtype).name) for x in model.inputs]
+
+
+def _made_up(port: Port, batch: int, sizes: list[int]) -> np.ndarray:
+    unknown = port.shape[1:].count(None)
+    if unknown > len(sizes):
+        raise KQuantError(
+            f"Input {port.name!r} has shape {port.shape}. "
+            f"Pass --size with {unknown} numbers, for the open axes after the batch."
+        )
+    given = iter(sizes)
+    shape = (port.shape[0] or batch, *(length or next(given) for length in port.shape[1:]))
+    if port.dtype == "string":
+        return np.full(shape, b"a", object)
+    values = np.random.default_rng(0).random(shape)  # As whole numbers, 0 and 1 index any table.
+    return (values if "float" in port.dtype else values.round()).astype(port.dtype)
+
+
+def _call(model: Any, inputs: list[np.ndarray]) -> Callable[[], Any]:
+    if isinstance(model, LoadedModel):
+        return partial(model.run, inputs)
+    nest = tf.nest.pack_sequence_as(model.input, inputs) if len(inputs) > 1 else inputs[0]
+    graph = tf.function(lambda x: tf.nest.flatten(model(x, training=False)), autograph=False)
+    return lambda: [y.numpy() for y in graph(nest)]
