@@ -6,19 +6,23 @@ reads its neighbours directly; every other tensor is an argument or a result.
 
 import logging
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import onnx
 import tensorflow as tf
 import tf2onnx
+from onnx import numpy_helper
 
 from kquant import float_ops, ops
 from kquant.converters.onnx.builder import OPSET, with_nested
 from kquant.converters.onnx.values import Codes, Real, Writer
 from kquant.errors import KQuantError, first_line
 from kquant.graph import Graph, Node
+
+_KERNELS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 
 _REMEDY = "Replace it with layers that ONNX has, or export to a SavedModel."
 
@@ -31,44 +35,48 @@ class Foreign:
         self.nodes = dict.fromkeys(node for node in graph.nodes if _is_foreign(graph, node))
         self.opsets: list[onnx.OperatorSetIdProto] = []
         made = [tensor for node in self.nodes for tensor in node.outputs]
-        inner = {tensor for tensor in made if graph.tensors[tensor].grid is None}
+        inner = set(made)
         arguments = list(
             dict.fromkeys(t for node in self.nodes for t in node.inputs if t not in inner)
         )
         results = [
             tensor
             for tensor in made
-            if tensor not in inner
-            or tensor in graph.outputs
-            or any(reader not in self.nodes for reader in graph.readers(tensor))
+            if tensor in graph.outputs or any(r not in self.nodes for r in graph.readers(tensor))
         ]
         self._unbound: dict[str, str] = {}
         self._results: dict[str, str] = {}
+        self._with_kernels: set[Node | None] = set()
         if not self.nodes:
             return
         model = onnx.compose.add_prefix(self._convert(arguments, results), prefix)
         out.nodes.extend(model.graph.node)
         out.initializers.extend(model.graph.initializer)
+        self._with_kernels = {self._origin(n) for n in model.graph.node if n.op_type in _KERNELS}
         domains = {node.domain for node in with_nested(model.graph.node)} - {""}
         self.opsets = [opset for opset in model.opset_import if opset.domain in domains]
-        self._unbound = {t: f"{prefix}argument{index}" for index, t in enumerate(arguments)}
+        self._unbound = {t: f"{prefix}argument{index}:0" for index, t in enumerate(arguments)}
         self._results = dict(zip(results, (y.name for y in model.graph.output), strict=True))
 
     def connect(self, node: Node, values: dict[str, Any]) -> None:
-        """Feed `node` from `values`, and add those of its outputs that others read."""
-        out = self._out
+        """Feed `node` from `values`, and add its outputs to them."""
         for tensor in node.inputs:
             if name := self._unbound.pop(tensor, None):
-                out.alias(self._argument(node, out.laid_out(values[tensor], False)), name)
-        for tensor in filter(self._results.__contains__, node.outputs):
-            kind = self._graph.tensors[tensor]
-            y = Real(self._results[tensor], len(kind.shape))
+                self._out.alias(self._argument(node, values[tensor]), name)
+        for tensor in node.outputs:
+            kind, name = self._graph.tensors[tensor], self._results.get(tensor, "")
+            rank = len(kind.shape)
             values[tensor] = (
-                out.quantize_linear(y.name, y, values[node.input].label) if kind.grid else y
+                Codes(name, rank, False, values[node.input].label)
+                if kind.grid
+                else Real(name, rank)
             )
 
-    def _argument(self, node: Node, x: Codes | Real) -> str:
-        return self._out.floats(x)
+    def _argument(self, node: Node, x: Any) -> str:
+        x = self._out.laid_out(x, False)
+        if isinstance(x, Codes):
+            return x.name
+        return self._out.fenced(x) if node in self._with_kernels else self._out.settled(x)
 
     def _convert(self, arguments: Sequence[str], results: Sequence[str]) -> onnx.ModelProto:
         def function(*inputs: tf.Tensor) -> list[tf.Tensor]:
@@ -81,20 +89,24 @@ class Foreign:
             return [made[tensor] for tensor in results]
 
         specs = [
-            tf.TensorSpec(kind.shape, "float32" if kind.grid else kind.dtype, f"argument{index}")
+            tf.TensorSpec(kind.shape, kind.dtype, f"argument{index}")
             for index, kind in enumerate(self._graph.tensors[tensor] for tensor in arguments)
         ]
         try:
             with _quiet():
-                traced = tf.function(function, autograph=False)
-                model, _ = tf2onnx.convert.from_function(traced, specs, opset=OPSET)
+                model = _to_onnx(function, specs)
         except Exception as error:  # Each of its handlers has errors of its own.
             raise KQuantError(
                 f"tf2onnx cannot convert a float layer: {first_line(error)}. "
                 f"`kquant.summary` lists the float layers. {_REMEDY}"
             ) from error
         self._check(model)
+        _mend_resizes(model.graph)
         return model
+
+    def _origin(self, converted: onnx.NodeProto) -> Node | None:
+        scope = re.search(r"layer(\d+)/", converted.name)
+        return list(self.nodes)[int(scope[1])] if scope else None
 
     def _check(self, model: onnx.ModelProto) -> None:
         """tf2onnx leaves an op that it cannot convert as it found it."""
@@ -107,12 +119,35 @@ class Foreign:
             try:
                 onnx.checker.check_node(node, context)
             except onnx.checker.ValidationError as error:
-                scope = re.search(r"layer(\d+)/", node.name)
-                layer = f"Layer {list(self.nodes)[int(scope[1])].name!r}" if scope else "A layer"
+                origin = self._origin(node)
+                layer = f"Layer {origin.name!r}" if origin else "A layer"
                 raise KQuantError(
                     f"{layer} uses the TensorFlow op {node.op_type}, which tf2onnx cannot "
                     f"convert. {_REMEDY}"
                 ) from error
+
+
+def _to_onnx(function: Callable[..., Any], specs: Sequence[tf.TensorSpec]) -> onnx.ModelProto:
+    traced = tf.function(function, autograph=False).get_concrete_function(*specs)
+    inputs = [x.name for x in traced.inputs[: len(specs)]]
+    outputs = [y.name for y in traced.outputs]
+    frozen = tf2onnx.tf_loader.from_function(traced, inputs, outputs)
+    # Keras compiles some layers, such as grouped convs, and a compiled call is never inlined.
+    for holder in (*frozen.node, *frozen.library.function):
+        for key in ("_XlaMustCompile", "_noinline"):
+            holder.attr.pop(key, None)
+    return tf2onnx.convert.from_graph_def(
+        frozen, input_names=inputs, output_names=outputs, opset=OPSET
+    )[0]
+
+
+def _mend_resizes(graph: onnx.GraphProto) -> None:
+    """tf2onnx gives a fixed size as a ratio, and `floor(length * ratio)` can fall one short."""
+    ratios = {name for node in graph.node if node.op_type == "Resize" for name in node.input[2:3]}
+    for tensor in (tensor for tensor in graph.initializer if tensor.name in ratios):
+        ratio = numpy_helper.to_array(tensor)
+        ratio = np.where(ratio * 1024 % 1 == 0, ratio, np.nextafter(ratio, np.float32("inf")))
+        tensor.CopyFrom(numpy_helper.from_array(ratio, tensor.name))
 
 
 def _is_foreign(graph: Graph, node: Node) -> bool:
@@ -123,11 +158,12 @@ def _is_foreign(graph: Graph, node: Node) -> bool:
 
 @contextmanager
 def _quiet() -> Iterator[None]:
-    """tf2onnx logs what it cannot convert, with tracebacks; one error says it better."""
-    logger = logging.getLogger("tf2onnx")
-    level = logger.level
-    logger.setLevel(logging.CRITICAL)
+    """tf2onnx logs tracebacks where one error says it better, and calls deprecated functions."""
+    levels = {logger: logger.level for logger in (logging.getLogger("tf2onnx"), tf.get_logger())}
+    for logger in levels:
+        logger.setLevel(logging.CRITICAL)
     try:
         yield
     finally:
-        logger.setLevel(level)
+        for logger, level in levels.items():
+            logger.setLevel(level)

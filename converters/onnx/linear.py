@@ -8,7 +8,7 @@ import numpy as np
 
 from kquant.converters.ir import IntLinear
 from kquant.converters.onnx import windows
-from kquant.converters.onnx.values import Codes, Label, Real, Value, Writer
+from kquant.converters.onnx.values import Codes, Label, Real, Writer
 from kquant.graph import Graph, Node, Shape
 from kquant.numerics import MAX_CODE, MIDDLE_CODE, Grid
 
@@ -37,7 +37,7 @@ def emit(out: Writer, graph: Graph, node: Node, inputs: Sequence[Any]) -> Codes 
         return _onto_grid(out, op, x, shape, output.grid)
     assert len(inputs) == 1, "a layer with a summand writes codes"
     if as_matmul:
-        y = _unflatten(out, Real(_sums(out, op, x, shape), 2), x, shape, op)
+        y = Real(_sums(out, op, x, shape), 2) if x.rank == 2 else _matmul(out, op, x)
     elif output.observed:
         y = out.dequantize(_onto_grid(out, op, x, shape, output.observed), output.observed)
     else:
@@ -114,7 +114,7 @@ def _sums(out: Writer, op: IntLinear, x: Codes, shape: Shape) -> str:
     return out.add("Gemm", out.floats(rows), _dequantized(out, matrix, scale, 1), bias)
 
 
-def _unflatten(out: Writer, rows: Value, x: Codes, shape: Shape, op: IntLinear) -> Value:
+def _unflatten(out: Writer, rows: Codes, x: Codes, shape: Shape, op: IntLinear) -> Codes:
     if x.rank == 2:
         return rows
     if shape.count(None) <= 1:
@@ -123,6 +123,13 @@ def _unflatten(out: Writer, rows: Value, x: Codes, shape: Shape, op: IntLinear) 
         leading = out.add("Shape", out.floats(x), end=-1)
         lengths = out.add("Concat", leading, out.indices([len(op.scale)]), axis=0)
     return out.reshaped(rows, lengths, x.rank)
+
+
+def _matmul(out: Writer, op: IntLinear, x: Codes | Real) -> Real:
+    """Not Gemm on rows: OpenVINO misplaces the scales of a float Gemm that is reshaped."""
+    scale = op.scale / x.label.scale if isinstance(x, Codes) else op.scale
+    weights = _dequantized(out, op.weights.reshape(op.weights.shape[-2:]), scale, 1)
+    return Real(out.add("MatMul", out.floats(x), weights), x.rank, offset=op.bias)
 
 
 def _conv_integer(out: Writer, op: IntLinear, x: Codes, shape: Shape) -> Real:
@@ -136,8 +143,7 @@ def _conv_integer(out: Writer, op: IntLinear, x: Codes, shape: Shape) -> Real:
 def _weights_only(out: Writer, op: IntLinear, x: Real, shape: Shape) -> Real:
     x = out.laid_out(x, channels_first=op.linear.window is not None)
     if op.linear.window is None:
-        product = out.add("MatMul", out.settled(x), _dequantized(out, op.weights, op.scale, 1))
-        return Real(product, x.rank, offset=op.bias)
+        return _matmul(out, op, x)
     if op.linear.kind == "transposed":
         kind, axis = "ConvTranspose", 1
         attributes = {**windows.transposed_attributes(op.window), "dilations": op.window.dilations}

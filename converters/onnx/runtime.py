@@ -19,6 +19,8 @@ def session_options() -> onnxruntime.SessionOptions:
     # Without VNNI, sums of uint8 times int8 saturate. There, and only there, this makes the
     # weights uint8.
     options.add_session_config_entry("session.x64quantprecision", "1")
+    # By default, a weights-only matmul would round its input to int8.
+    options.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "1")
     options.log_severity_level = _FATAL  # Errors are raised; they need not be printed too.
     return options
 

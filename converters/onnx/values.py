@@ -44,6 +44,7 @@ class Real:
     channels_first: bool = False
     scale: np.ndarray = field(default_factory=lambda: np.ones(1))
     offset: np.ndarray = field(default_factory=lambda: np.zeros(1))
+    is_dequantized: bool = False
 
     def affine(self, scale: np.ndarray, offset: np.ndarray) -> "Real":
         return replace(self, scale=self.scale * scale, offset=self.offset * scale + offset)
@@ -73,7 +74,7 @@ class Writer(Builder):
         scale = grid.scale.astype(np.float64)
         offset = (x.label.zero_point - grid.zero_point) * scale
         name = self.dequantize_linear(x)
-        return Real(name, x.rank, x.channels_first, scale / x.label.scale, offset)
+        return Real(name, x.rank, x.channels_first, scale / x.label.scale, offset, is_dequantized=True)
 
     def settled(self, x: Real) -> str:
         """The tensor with its factors applied."""
@@ -81,6 +82,17 @@ class Writer(Builder):
         if not np.allclose(x.scale, 1, rtol=1e-7, atol=0):
             name = self.add("Mul", name, self._by_channel(x.scale, x))
         return self.add("Add", name, self._by_channel(x.offset, x)) if x.offset.any() else name
+
+    def fenced(self, x: Real) -> str:
+        """`settled`, for a layer that must stay in float.
+
+        ONNX Runtime quantizes any conv that it finds between a DequantizeLinear and a
+        QuantizeLinear. A Max that changes nothing keeps it from finding one.
+        """
+        name = self.settled(x)
+        if not x.is_dequantized or name != x.name:
+            return name
+        return self.add("Max", name, self.constant(np.finfo(np.float32).min))
 
     def floats(self, x: Codes | Real) -> str:
         """The tensor as float ops take it. Codes stand for what their label says."""
@@ -98,7 +110,7 @@ class Writer(Builder):
         last = x.rank - 1
         order = [0, last, *range(1, last)] if channels_first else [0, *range(2, x.rank), 1]
         moved = replace(x, channels_first=channels_first)
-        if isinstance(x, Codes):
+        if isinstance(x, Codes):  # OpenVINO keeps a conv in int8 only right behind a Q and a DQ.
             return self.result(self.add("Transpose", self.floats(x), perm=order), moved)
         return replace(moved, name=self.add("Transpose", x.name, perm=order))
 
