@@ -146,7 +146,8 @@ def activation(file: File, op: ops.Activation, x: Codes, grid: Grid) -> Codes | 
     if op.name == "hard_sigmoid":
         x = kernels.regrid(file, x, source, Label(1 / MAX_CODE, 0))
         return Codes(x.value, grids.flat(x.label, len(source.scale)))
-    y, span = Value(x.value.name, x.shape, "int8"), _image(op, source, grid)
+    low, high = np.clip(image(op, source), *grids.reach(grid))
+    y, span = Value(x.value.name, x.shape, "int8"), (low, high)
     if op.name in GATES:
         factor = activation(file, GATES[op.name], x, grid)
         assert factor is not None
@@ -166,9 +167,8 @@ def activation(file: File, op: ops.Activation, x: Codes, grid: Grid) -> Codes | 
     return Codes(file.add(name, [x.value], y, options), result)
 
 
-def _image(op: ops.Activation, source: Grid, grid: Grid) -> Range:
-    """The range of `op` over every code of `source`, as far as it lies within `grid`."""
+def image(op: ops.Activation, source: Grid) -> Range:
+    """The range of `op` over every code of `source`."""
     codes = np.arange(MAX_CODE + 1)[:, None]
     (values,) = float_ops.evaluate(op, [tf.constant(source.dequantize(codes))])
-    ends = np.clip(values.numpy(), *grids.reach(grid))
-    return ends.min(0), ends.max(0)
+    return np.min(values, 0), np.max(values, 0)

@@ -72,6 +72,11 @@ def _steps(below: np.ndarray, above: np.ndarray) -> np.ndarray:
     return np.maximum(np.maximum(below / down, above / up), _FINEST)
 
 
+def widened(grid: Grid, factor: float) -> Grid:
+    """`grid` reaching `factor` times as far from zero."""
+    return Grid.of(grid.scale * factor, grid.zero_point)
+
+
 def clipping(grid: Grid, ceiling: float = np.inf) -> Grid:
     """The part of `grid` from zero to `ceiling`, so that saturation computes a relu."""
     _, high = reach(grid, high=ceiling)

@@ -109,6 +109,7 @@ def apply_kernel(
     options: Any
     if op.linear.window is None:
         options = schema.FullyConnectedOptionsT(keepNumDims=len(x.dims) != 2)
+        options.asymmetricQuantizeInputs = x.dtype == "float32" and weights.dtype == "int8"
         return file.add("FULLY_CONNECTED", [x, weights, bias], y, options)
     if op.linear.kind == "depthwise":
         multiplier = op.weights.shape[-1] // op.linear.groups
@@ -205,7 +206,9 @@ def pool(file: File, op: ops.Pool, x: Codes, shape: Shape) -> Codes:
         x = with_true_zero(file, x)
     padded, padding = _padded(file, x.value, window)
     options = schema.Pool2DOptionsT(padding)
-    options.strideH, options.strideW = window.strides
+    # XNNPACK refuses a stride longer than the window, even along an axis that has one element.
+    strides = zip(window.strides, x.shape[1:3], strict=True)
+    options.strideH, options.strideW = (1 if length == 1 else step for step, length in strides)
     options.filterHeight, options.filterWidth = window.size
     name = "MAX_POOL_2D" if op.kind == "max" else "AVERAGE_POOL_2D"
     return Codes(file.add(name, [padded], x.like(shape), options), x.grid)

@@ -13,9 +13,10 @@ from kquant.converters.litert.float_linear import float_linear
 from kquant.converters.litert.kernels import Codes
 from kquant.converters.litert.moves import known_move
 from kquant.converters.litert.splice import Piece
+from kquant.converters.litert.stem import merge_pixels
 from kquant.converters.litert.wishes import ELEMENTWISE, Wishes
 from kquant.graph import Graph, Node
-from kquant.numerics import Grid
+from kquant.numerics import MIDDLE_CODE, Grid
 
 
 class Lowering:
@@ -97,6 +98,7 @@ class Lowering:
             x, op = self._pad(x, amounts), op.with_window(padding=((0, 0), (0, 0)))
         by_group = (x.grid.scale / source.scale).reshape(op.linear.groups, -1)[:, 0]
         op = replace(op, scale=op.scale * np.repeat(by_group, len(op.scale) // len(by_group)))
+        op, x = merge_pixels(self.file, op, x)
         write = partial(kernels.linear, self.file, node.name, op, x, output.shape)
         if len(node.inputs) == 1:
             return write(grid, self.wishes.label(node.output, grid))
@@ -108,15 +110,16 @@ class Lowering:
     def _float_linear(self, node: Node) -> Codes | None:
         op, source = node.op, self.graph.tensors[node.input].grid
         output = self.graph.tensors[node.output]
+        fitted = self._dynamic_input(node)
         if source is None:
             x = self.real(node.input)
-        elif self._is_dynamic(node) and (quantize := self.graph.producer(node.input, Quantize)):
-            x = self.real(quantize.input)
+        elif fitted:
+            x = self.real(fitted)
         else:
             steps = Grid.of(1.0, source.zero_point)
             x = kernels.dequantize(self.file, Codes(self._exact(node.input).value, steps))
         y = Value(node.name, output.shape, "float32")
-        self.pieces += float_linear(self.file, op, x, y, self._is_dynamic(node))
+        self.pieces += float_linear(self.file, op, x, y, fitted is not None)
         if len(node.inputs) > 1:
             y = self._piece(node.name, ops.Add(), [y, self.real(node.inputs[1])], y)
         if output.grid:
@@ -125,11 +128,13 @@ class Lowering:
         self.reals[node.output] = self._piece(node.name, relu, [y], y) if op.relu else y
         return None
 
-    def _is_dynamic(self, node: Node) -> bool:
-        """Whether the input was scaled at run time to fit a grid of whole numbers."""
-        source = self.graph.tensors[node.input].grid
-        is_whole = source is not None and bool(np.all(source.scale == 1))
-        return is_whole and self.wishes.grid(node.output) is None
+    def _dynamic_input(self, node: Node) -> str | None:
+        """The floats behind the input, if they were scaled to fit int8 and a kernel can round."""
+        quantize = self.graph.producer(node.input, Quantize)
+        if quantize is None or node.op.linear.groups > 1:
+            return None
+        is_whole = grids.is_same(self.graph.grid(node.input), Grid.of(1.0, MIDDLE_CODE))
+        return quantize.input if is_whole else None
 
     def _pad(self, x: Codes, amounts: ops.Amounts) -> Codes:
         if grids.is_centred(x.grid):
@@ -168,10 +173,16 @@ class Lowering:
         x, output = self.codes[node.input], self.graph.tensors[node.output]
         if isinstance(op, ops.Move) and (op.keeps_channels or grids.is_flat(x.grid)):
             return self._move(node, x)
+        if isinstance(op, ops.Pad) and len(x.shape) == 4:
+            return self._pad(kernels.with_true_zero(file, x), op.amounts)
+        if isinstance(op, ops.Pool) and len(x.shape) == 4:
+            return kernels.pool(file, op, x, output.shape)
         if isinstance(op, ops.Affine) and np.all(op.scale > 0):
             scale = x.grid.scale * op.scale
             return Codes(x.value, Grid.of(scale, x.grid.zero_point - op.offset / scale))
         grid = self.wishes.grid(node.output)
+        if grid is None and isinstance(op, ops.Activation):
+            grid = grids.covering(elementwise.image(op, x.grid))
         if grid is None or not isinstance(op, ELEMENTWISE):
             return None
         if isinstance(op, ops.Affine):

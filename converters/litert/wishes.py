@@ -14,6 +14,9 @@ ELEMENTWISE = (ops.Activation, ops.Affine, ops.Add, ops.Multiply, ops.GlobalMean
 _HEADROOM = 1.25
 """The simulation never clips a float result, so its codes reach past what calibration saw."""
 
+_UNLIKE = 16.0
+"""Channels whose steps differ by this factor measure different things, and share no range."""
+
 
 class Wishes:
     """What the readers of each tensor would like.
@@ -27,7 +30,7 @@ class Wishes:
         self.feed_codes = set(graph.outputs if integer_io else ())
         self._joins: dict[str, Label] = {}
         for node in reversed(graph.nodes):
-            goes_on = isinstance(node.op, (*ELEMENTWISE, ops.Move, ops.Concat))
+            goes_on = isinstance(node.op, (*ELEMENTWISE, ops.Move, ops.Pad, ops.Pool, ops.Concat))
             if isinstance(node.op, Quantize) or (goes_on and node.output in self.feed_codes):
                 self.feed_codes.update(node.inputs)
             grid, join = graph.tensors[node.output].grid, self._joins.get(node.output)
@@ -74,7 +77,7 @@ class Wishes:
             if isinstance(op, Quantize):
                 return grids.reach(self._graph.grid(reader.output))
             is_affine = isinstance(op, ops.Affine) and np.all(op.scale != 0)
-            keeps_values = isinstance(op, ops.Move | ops.Pad | ops.Concat)
+            keeps_values = isinstance(op, ops.Move | ops.Pad | ops.Pool | ops.Concat)
             if (is_affine or keeps_values) and (span := self.input_range(reader.output)):
                 ends = (np.array(span) - op.offset) / op.scale if is_affine else np.array(span)
                 return np.full(channels, ends.min()), np.full(channels, ends.max())
@@ -87,11 +90,14 @@ class Wishes:
         for reader in self._graph.readers(tensor):
             if isinstance(reader.op, Quantize):
                 return self._graph.grid(reader.output)
-        low, high = grids.reach(known.observed)
-        if tensor in self.feed_codes and any(length != 1 for length in known.shape[1:-1]):
-            return known.observed
+        if any(length != 1 for length in known.shape[1:-1]):
+            is_clipped_later = tensor in self.feed_codes
+            return known.observed if is_clipped_later else grids.widened(known.observed, _HEADROOM)
         # A sample gives a logit or a gate one value, which says little about its own range.
-        return grids.covering((low * _HEADROOM, high * _HEADROOM))
+        shared = grids.covering(grids.reach(grids.widened(known.observed, _HEADROOM)))
+        if shared.scale[0] <= _UNLIKE * known.observed.scale.min():
+            return shared
+        return grids.widened(known.observed, 2 * _HEADROOM)
 
 
 def _pads(node: Node) -> bool:
