@@ -13,7 +13,9 @@ from tf_keras import layers
 
 import kquant
 from kquant.bridge import as_keras3
+from kquant.bridge.keras2 import converted
 from kquant.converters.ir import IntLinear
+from kquant.numerics import sqnr
 
 FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
 EXPORTS = ("int8", "int8.onnx", "int8.tflite")
@@ -80,7 +82,10 @@ def test_from_tfmot_keeps_weights_and_learned_ranges(qat):
 def test_from_tfmot_exports_to_every_format(qat, name, tmp_path):
     report = kquant.from_tfmot(qat).export(tmp_path / name)
     assert report.calibrated
-    assert_close(qat(X), kquant.load(tmp_path / name)(X), 25)
+    # tfmot's ranges are wide after so few steps, so its own noise sets the bar.
+    exact, exported = converted(qat)(X), kquant.load(tmp_path / name)(X)
+    assert sqnr(exact, exported) >= sqnr(exact, qat(X)) > 15
+    assert sqnr(qat(X), exported) >= sqnr(exact, qat(X)) - 1
     if name == "int8":
         assert count(kernel_counts(tmp_path / name), "Conv", "Sum") == 1
 
@@ -144,7 +149,7 @@ def test_keras2_layers_compute_the_same_in_keras3(tmp_path):
     x = tf_keras.Sequential([*inner, layers.BatchNormalization(name="a/b"), layers.PReLU()])(
         shared(shared(layers.RandomFlip()(normalization(image / 2 - 1))))
     )
-    x = x * tf.nn.relu6(x + 3.0) * (1 / 6)
+    x = layers.Multiply(name="multiply")([x, tf.nn.relu6(x + 3.0) * (1 / 6)])
     x = layers.Lambda(lambda x: x**2)(tf.transpose(x[:, 1:], (0, 2, 1, 3)))
     x = tf.reduce_mean(tf.concat(tf.split(x, 2, -1), axis=1), axis=(1, 2))
     y = layers.Embedding(10, 8, mask_zero=True)(tokens)
@@ -152,12 +157,12 @@ def test_keras2_layers_compute_the_same_in_keras3(tmp_path):
     y = layers.Bidirectional(layers.LSTM(4))(layers.TimeDistributed(layers.Dense(4))(y))
     model = tf_keras.Model({"image": image, "tokens": tokens}, {"x": layers.Dense(3)(x), "y": y})
     data = {"image": X, "tokens": np.random.default_rng(0).integers(1, 10, (64, 5), "int32")}
-    converted = as_keras3(model)
-    assert_close(model(data), converted(data), 100)
-    assert converted.count_params() == model.count_params()
-    assert float(sum(converted.losses)) == pytest.approx(float(sum(model.losses)))
+    ported = as_keras3(model)
+    assert_close(model(data, training=False), ported(data, training=False), 100)
+    assert ported.count_params() == model.count_params()
+    assert float(sum(ported.losses)) == pytest.approx(float(sum(model.losses)))
     kquant.quantize_model(model, data).export(tmp_path / "int8")
-    assert_close(model(data), kquant.load(tmp_path / "int8")(data), 25)
+    assert_close(model(data, training=False), kquant.load(tmp_path / "int8")(data), 25)
 
 
 def integer_kernels(qmodel):

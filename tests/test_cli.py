@@ -135,7 +135,10 @@ def test_a_tfmot_file_needs_no_data(cli):
     old(X, training=True)
     old.save("qat.h5")
     cli("convert qat.h5 -o int8")
-    assert_close(old(X), kquant.load("int8")(X), 15)
+    learned = kquant.load("int8")(X)
+    assert_close(old(X), learned, 15)
+    cli("convert qat.h5 -o int8 --calibration x.npy")  # It has no range to add.
+    np.testing.assert_array_equal(kquant.load("int8")(X), learned)
 
 
 def test_errors_name_the_cause_and_the_remedy(cli, model):

@@ -14,6 +14,7 @@ _DROPPED = {
     "Conv1DTranspose": ("groups",),
     "Conv2DTranspose": ("groups",),
     "Conv3DTranspose": ("groups",),
+    **{f"SpatialDropout{rank}D": ("noise_shape",) for rank in (1, 2, 3)},
     "Embedding": ("input_length",),
     "MultiHeadAttention": ("query_shape", "key_shape", "value_shape", "softmax_robust_masking"),
     "Softmax": ("robust_masking",),
@@ -31,7 +32,7 @@ def counterpart(old: Any) -> keras.Layer | None:
     """An unbuilt layer with the same settings; None for a function, which has no weights."""
     name = type(old).__name__
     is_stock = type(old).__module__.startswith("tf_keras.") and hasattr(keras.layers, name)
-    if not is_stock or name == "Lambda":
+    if not is_stock or name in ("Lambda", "RandomCrop"):  # Keras 3 crops only in training.
         if old.weights:
             raise ValueError("it has weights, and Keras 3 has no such layer")
         return None

@@ -43,7 +43,10 @@ _KNOWN: dict[str, Callable[..., Any]] = {
 def replay(old: Any, args: Any, kwargs: dict[str, Any], outputs: Any) -> Any:
     """Call `old`, or its equal, on Keras 3 tensors. `outputs` are what it gave in Keras 2."""
     if known := _KNOWN.get(getattr(old, "symbol", "")):
-        return known(*args, **{key: value for key, value in kwargs.items() if key != "name"})
+        result = known(*args, **{key: value for key, value in kwargs.items() if key != "name"})
+        # Its own name, such as "multiply_1", may be that of a Keras 2 layer.
+        result._keras_history.operation.name = name_of(old)
+        return result
     leaves = tf.nest.flatten((args, kwargs))
     places = [i for i, leaf in enumerate(leaves) if isinstance(leaf, keras.KerasTensor)]
     constants = [None if i in places else leaf for i, leaf in enumerate(leaves)]

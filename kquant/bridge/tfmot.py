@@ -104,7 +104,7 @@ def _set_ranges(qmodel: QuantizedModel, ranges: Mapping[str, Range], is_calibrat
     simulation = qmodel.simulation
     for tensor, quantizer in simulation.quantizers.items():
         if tensor in ranges:
-            ends = np.float32(ranges[tensor])[:, None]
+            ends = np.array(ranges[tensor], np.float32)[:, None]
             quantizer.reset(np.repeat(ends, quantizer.channels, axis=1))
         elif not is_calibrated:
             raise KQuantError(
@@ -117,4 +117,6 @@ def _set_ranges(qmodel: QuantizedModel, ranges: Mapping[str, Range], is_calibrat
     for watch, tensor in zip(simulation.input_ranges, simulation.graph.inputs, strict=True):
         shape = (2, *simulation.graph.tensors[tensor].shape[1:])
         if tensor in ranges and None not in shape:  # Export then checks itself within this range.
-            watch.note(tf.constant(np.resize(np.float32(ranges[tensor]), np.array(shape))))
+            watch.note(
+                tf.constant(np.resize(np.array(ranges[tensor], np.float32), np.array(shape)))
+            )

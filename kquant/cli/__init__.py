@@ -36,15 +36,21 @@ def run(arguments: Namespace) -> int:
         message = str(error)
         if not isinstance(error, KQuantError):
             message = f"{type(error).__name__}: {first_line(error)}. --verbose shows where."
-        print(f"kquant: error: {printable(message)}", file=sys.stderr)
+        _tell("error", message)
         return 1
     print(json.dumps(result.to_dict(), indent=2) if arguments.json else result)
     return 0
+
+
+def _tell(kind: str, message: str) -> None:
+    print(f"kquant: {kind}: {printable(message)}", file=sys.stderr)
 
 
 def _silence_libraries() -> None:
     """Native code logs straight to descriptor 2, so Python's standard error moves to a copy."""
     sys.stderr = os.fdopen(os.dup(2), "w", buffering=1, errors="backslashreplace")
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
-    warnings.simplefilter("ignore")  # The reports carry kquant's own.
+    warnings.simplefilter("ignore")
+    warnings.filterwarnings("default", category=UserWarning, module=r"kquant\.")
+    warnings.showwarning = lambda message, *_, **__: _tell("warning", str(message))
     logging.disable(logging.WARNING)

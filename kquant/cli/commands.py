@@ -2,10 +2,10 @@
 
 from argparse import Namespace
 from dataclasses import asdict, dataclass
-from pathlib import Path
 from typing import Any
 
 import kquant
+from kquant.bridge.keras2 import converted
 from kquant.bridge.wrappers import is_quantize_aware
 from kquant.cli.model_files import open_any, open_model
 from kquant.cli.samples import read_samples
@@ -44,16 +44,14 @@ def convert(arguments: Namespace) -> ExportReport:
     if arguments.integer_io and "integer_io" not in chosen.options:
         raise KQuantError("--integer-io is for .tflite files. Remove it, or change the output.")
     qmodel = _quantized(open_model(arguments.model, arguments), arguments, chosen.target)
-    if arguments.calibration:
-        _calibrate(qmodel, arguments.calibration, arguments)
-    elif lacks_ranges(qmodel):
+    if lacks_ranges(qmodel):
         raise KQuantError(
             "The model needs data to set its ranges. Pass --calibration DATA, or use "
             "--mode dynamic, which needs none."
         )
     with progress() as bars:
         bars.add_task("Exporting", total=None)
-        options = {"integer_io": True} if arguments.integer_io else {}
+        options: dict[str, Any] = {"integer_io": True} if arguments.integer_io else {}
         return kquant.export(qmodel, arguments.output, **options)
 
 
@@ -85,9 +83,7 @@ def compare(arguments: Namespace) -> Comparison:
     else:
         other = _quantized(other, arguments)
     data = read_samples(arguments.data, other.interface, arguments)
-    if arguments.calibration:
-        _calibrate(other, arguments.calibration, arguments)
-    elif isinstance(other, QuantizedModel) and lacks_ranges(other):
+    if isinstance(other, QuantizedModel) and lacks_ranges(other):
         kquant.calibrate(other, data)
     comparison = kquant.compare(model, other, data, samples=arguments.samples)
     if arguments.html:
@@ -109,18 +105,24 @@ def bench(arguments: Namespace) -> Result:
 
 
 def _quantized(model: Any, arguments: Namespace, target: str = "onednn") -> QuantizedModel:
-    """The model's quantize-aware form, which it may already have."""
-    if isinstance(model, QuantizedModel):
-        _refuse_config_flags(arguments)
-        return model
+    """The model's quantize-aware form, which it may already have, calibrated if that was asked."""
+    path = getattr(arguments, "calibration", None)
     if is_quantize_aware(model):
         _refuse_config_flags(arguments)
-        return kquant.from_tfmot(model, target=target)
-    given = {flag: value for flag in _CONFIG_FLAGS if (value := getattr(arguments, flag))}
-    rules = [Rule(pattern, mode="float") for pattern in given.pop("keep_float", ())]
-    return kquant.quantize_model(
-        model, config=Config(**{"target": target, "rules": rules, **given})
-    )
+        data = None
+        if path:
+            data = read_samples(path, kquant.quantize_model(converted(model)).interface, arguments)
+        return kquant.from_tfmot(model, data, target=target)
+    if isinstance(model, QuantizedModel):
+        _refuse_config_flags(arguments)
+    else:
+        given = {flag: value for flag in _CONFIG_FLAGS if (value := getattr(arguments, flag))}
+        rules = [Rule(pattern, mode="float") for pattern in given.pop("keep_float", ())]
+        config = Config(**{"target": target, "rules": rules, **given})
+        model = kquant.quantize_model(model, config=config)
+    if path:
+        kquant.calibrate(model, read_samples(path, model.interface, arguments))
+    return model
 
 
 def _refuse_config_flags(arguments: Namespace, *others: str) -> None:
@@ -130,7 +132,3 @@ def _refuse_config_flags(arguments: Namespace, *others: str) -> None:
                 f"The model is already quantized, so --{flag.replace('_', '-')} would change "
                 "nothing. Remove it, or pass the float model."
             )
-
-
-def _calibrate(qmodel: QuantizedModel, path: Path, arguments: Namespace) -> None:
-    kquant.calibrate(qmodel, read_samples(path, qmodel.interface, arguments))

@@ -36,7 +36,8 @@ class Preprocessing:
                 f"{max(len(self.mean), len(self.std))}. Pass a --mean and a --std that fit."
             )
         pixels = pixels[..., ::-1] if self.bgr else pixels
-        return (pixels.astype(np.float32) - np.float32(self.mean)) / np.float32(self.std)
+        mean, std = np.array(self.mean, np.float32), np.array(self.std, np.float32)
+        return (pixels.astype(np.float32) - mean) / std
 
 
 PRESETS = {

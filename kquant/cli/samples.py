@@ -58,8 +58,8 @@ def _arrays(path: Path, ports: tuple[Port, ...], arguments: Namespace) -> list[n
             "of images."
         )
     try:
-        mapped = None if arguments.allow_code else "r"  # Pickled arrays cannot be mapped.
-        stored = np.load(path, mapped, allow_pickle=arguments.allow_code)
+        # Mapping reads only the samples that are chosen, but cannot serve a pickle.
+        stored = np.load(path, allow_pickle=True) if arguments.allow_code else np.load(path, "r")
         named = stored if isinstance(stored, Mapping) else {arguments.key or path.stem: stored}
         found = [named[key] for key in _keys(named, ports, arguments.key)]
     except (OSError, ValueError, EOFError, BadZipFile) as error:

@@ -38,22 +38,26 @@ def entries(config: Any) -> Iterator[dict[str, Any]]:
 def stored_code(config: Any, is_keras2: bool) -> str | None:
     """The first thing that would run code, in words; None if there is none."""
     for entry in entries(config):
-        name, module, settings = (entry.get(key) for key in ("class_name", "module", "config"))
-        if name in _CODE_CLASSES:
-            return f"a {name.strip('_')}"
-        if not is_keras2 or name is None:
-            continue
-        if name in ("TFOpLambda", "SlicingOpLambda"):
-            if not _ARITHMETIC.fullmatch(str(settings.get("function"))):
-                return f"a call of tf.{settings.get('function')}"
-        elif name in ("InstanceMethod", "InstanceProperty", "ClassMethod"):
-            return f"a tensor's {name}"
-        if module and not _is_harmless(module, name):
-            return f"a reference to the module {module!r}"
+        # Keras looks a class up by either name.
+        for name in filter(None, (entry.get("class_name"), entry.get("registered_name"))):
+            if name in _CODE_CLASSES:
+                return f"a {name.strip('_')}"
+            if is_keras2 and (code := _keras2_code(entry, name)):
+                return code
     return None
 
 
-def _is_harmless(module: str, class_name: str) -> bool:
-    if class_name == "function":  # It would be called with arguments from the file.
-        return module.endswith("keras.activations")
-    return bool(_KERAS2_MODULES.fullmatch(module)) or module.startswith(f"{TFMOT}.")
+def _keras2_code(entry: dict[str, Any], name: str) -> str | None:
+    if name in ("TFOpLambda", "SlicingOpLambda"):
+        function = str(entry["config"]["function"])
+        if not _ARITHMETIC.fullmatch(function):
+            return f"a call of tf.{function}"
+    if name in ("InstanceMethod", "InstanceProperty", "ClassMethod"):
+        return f"a tensor's {name}"
+    if not (module := entry.get("module")):
+        return None
+    if name == "function":  # It would be called with arguments from the file.
+        is_harmless = module in ("keras.activations", "tf_keras.activations")
+    else:
+        is_harmless = bool(_KERAS2_MODULES.fullmatch(module)) or module.startswith(f"{TFMOT}.")
+    return None if is_harmless and "." not in name else f"a reference to the module {module!r}"
