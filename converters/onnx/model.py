@@ -12,13 +12,14 @@ from kquant.converters.onnx import linear, weightless
 from kquant.converters.onnx.builder import IR_VERSION, OPSET
 from kquant.converters.onnx.foreign import Foreign
 from kquant.converters.onnx.runtime import INTERFACE_KEY
+from kquant.converters.onnx.stem import widen_stems
 from kquant.converters.onnx.values import Real, Writer
 from kquant.graph import Graph
 from kquant.interface import Interface, Port
 
 
 def write(graph: Graph, interface: Interface, path: Path) -> None:
-    names = _port_names(interface)
+    graph, names = widen_stems(graph), _port_names(interface)
     inputs, outputs = names[: len(graph.inputs)], names[len(graph.inputs) :]
     out, prefix = Writer(reserved=names), "float:"
     while any(name.startswith(prefix) for name in (*names, *(node.name for node in graph.nodes))):

@@ -74,7 +74,9 @@ class Writer(Builder):
         scale = grid.scale.astype(np.float64)
         offset = (x.label.zero_point - grid.zero_point) * scale
         name = self.dequantize_linear(x)
-        return Real(name, x.rank, x.channels_first, scale / x.label.scale, offset, is_dequantized=True)
+        return Real(
+            name, x.rank, x.channels_first, scale / x.label.scale, offset, is_dequantized=True
+        )
 
     def settled(self, x: Real) -> str:
         """The tensor with its factors applied."""

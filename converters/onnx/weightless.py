@@ -29,8 +29,6 @@ def emit(out: Writer, graph: Graph, node: Node, inputs: Sequence[Any]) -> Codes 
         case Quantize():
             return out.quantize(x, graph.grid(node.output))
         case Dequantize():
-            if graph.sole_reader(node.output, ops.GlobalMean):
-                x = out.laid_out(x, False)  # As integer kernels leave it, whatever the file says.
             return out.dequantize(x, graph.grid(node.input))
         case ops.Affine():
             if source.dtype != "float32":
