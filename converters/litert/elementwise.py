@@ -1,5 +1,6 @@
 """Sums, products, means and activations on codes whose grids differ by channel."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -31,8 +32,8 @@ _TABLES = {
 _FLAT_BEYOND = {"sigmoid": 6.25, "tanh": 3.125}
 """Further from zero than this, the int8 output no longer changes."""
 
-_COARSEST_TABLE = 3.0
-"""How many of a typical channel's steps one step of a table may span."""
+_COARSEST = 3.0
+"""How many of a typical channel's steps one step may span, where channels must share it."""
 
 _ADD_RATIOS = (2.0**-9, 2.0**7)
 _MUL_RATIOS = (2.0**-15, 2.0**7)
@@ -94,30 +95,51 @@ def gate(file: File, x: Codes, factor: Codes, y: Value, grid: Grid) -> Codes:
     return multiply(file, x, factor, y, grids.reach(grid))
 
 
-def mean(file: File, x: Codes, shape: Shape, grid: Grid) -> Codes:
-    """MEAN cannot change a profile, so it leaves a few columns for a conv to finish.
+def mean(file: File, x: Codes, shape: Shape, grid: Grid) -> Codes | None:
+    """The mean over the spatial axes; None if int8 would lose too much.
 
-    Their rounding errors then average out too.
+    MEAN cannot change a profile, so it leaves a few columns for a conv to finish. Their
+    rounding errors then average out too.
     """
-    batch, *_, width, channels = x.shape
-    if len(x.shape) == 3 or width is None:
-        x = _mean_over(file, x, list(range(1, len(x.shape) - 1)))
-        x = kernels.regrid(file, x, grid)
-    else:
-        x = _mean_over(file, x, [1])
-        kept = max(n for n in range(1, _MOST_TAPS + 1) if width % n == 0)
-        if kept < width:
-            folded = kernels.reshape(file, x.value, (batch, width // kept, kept, channels))
-            x = _mean_over(file, Codes(folded, x.grid), [1])
-        window = replace(ops.Window.pointwise(2), size=(1, kept))
-        x = kernels.window_mean(file, x, window, (batch, 1, 1, channels), grid)
-    return x if x.shape == shape else Codes(kernels.reshape(file, x.value, shape), grid)
+    batch, *lengths, channels = x.shape
+    if None in lengths:
+        return _mean_of_any_size(file, x, shape, grid)
+    size = math.prod(length or 1 for length in lengths)
+    kept = max(n for n in range(1, _MOST_TAPS + 1) if size % n == 0)
+    if kept == 1 < size:
+        return _mean_of_any_size(file, x, shape, grid)
+    if x.shape != (columns := (batch, size // kept, kept, channels)):
+        x = Codes(kernels.reshape(file, x.value, columns), x.grid)
+    if kept < size:
+        x = Codes(_mean_over(file, x, [1], x.label), x.grid)
+    window = replace(ops.Window.pointwise(2), size=(1, kept))
+    return _shaped(file, kernels.window_mean(file, x, window, (batch, 1, 1, channels), grid), shape)
 
 
-def _mean_over(file: File, x: Codes, axes: list[int]) -> Codes:
-    y = x.like(tuple(1 if axis in axes else length for axis, length in enumerate(x.shape)))
-    inputs = [x.value, constant("axes", axes, "int32")]
-    return Codes(file.add("MEAN", inputs, y, schema.ReducerOptionsT(keepDims=True)), x.grid)
+def _mean_of_any_size(file: File, x: Codes, shape: Shape, grid: Grid) -> Codes | None:
+    """One MEAN, onto the finest grid that has the input's profile and reaches all of `grid`."""
+    shift = x.grid.zero_point - x.label.zero_point
+    low, high = (end / x.grid.scale + shift for end in grids.reach(grid))
+    step, zero_point = grids.label_of(grids.covering((low, high)))
+    step = float(np.clip(step, 2.0**-7, 2.0**7))
+    if np.median(x.grid.scale * step / grid.scale) > _COARSEST:
+        return None
+    axes = list(range(1, len(x.shape) - 1))
+    y = _mean_over(file, x, axes, Label(x.label.scale * step, zero_point))
+    return _shaped(file, Codes(y, Grid.of(x.grid.scale * step, zero_point + shift / step)), shape)
+
+
+def _mean_over(file: File, x: Codes, axes: list[int], label: Label) -> Value:
+    shape = tuple(1 if axis in axes else length for axis, length in enumerate(x.shape))
+    inputs, y = (
+        [x.value, constant("axes", axes, "int32")],
+        Value(x.value.name, shape, "int8", label),
+    )
+    return file.add("MEAN", inputs, y, schema.ReducerOptionsT(keepDims=True))
+
+
+def _shaped(file: File, x: Codes, shape: Shape) -> Codes:
+    return x if x.shape == shape else Codes(kernels.reshape(file, x.value, shape), x.grid)
 
 
 def input_grid(op: ops.Activation, grid: Grid) -> Grid | None:
@@ -133,7 +155,7 @@ def input_grid(op: ops.Activation, grid: Grid) -> Grid | None:
     if op.name in GATES or op.name == "leaky_relu":
         return grid if grids.is_centred(grid) else grids.centred(grids.reach(grid))
     table = grids.covering(grids.reach(grid))
-    return table if table.scale[0] <= _COARSEST_TABLE * np.median(grid.scale) else None
+    return table if table.scale[0] <= _COARSEST * np.median(grid.scale) else None
 
 
 def activation(file: File, op: ops.Activation, x: Codes, grid: Grid) -> Codes | None:

@@ -65,8 +65,10 @@ class Lowering:
         label = self.wishes.label(node.output, grid)
         if pixels := self._pixels(node.input, grid):
             pixels.set_label(label)
+            # XNNPACK has no QUANTIZE from uint8 to int8, and this detour is exact.
+            x = self.file.add("DEQUANTIZE", [pixels], Value(node.name, pixels.dims, "float32"))
             y = Value(node.name, pixels.dims, "int8", label)
-            return Codes(self.file.add("QUANTIZE", [pixels], y), grid)
+            return Codes(self.file.add("QUANTIZE", [x], y), grid)
         return kernels.quantize(self.file, self.reals[node.input], grid, label)
 
     def _pixels(self, tensor: str, grid: Grid) -> Value | None:

@@ -11,8 +11,9 @@ from kquant.numerics import Grid
 
 ELEMENTWISE = (ops.Activation, ops.Affine, ops.Add, ops.Multiply, ops.GlobalMean)
 
-_HEADROOM = 1.25
-"""The simulation never clips a float result, so its codes reach past what calibration saw."""
+_HEADROOM, _WIDE_HEADROOM, _MANY = 1.25, 2.0, 64
+"""The simulation never clips a float result, so its codes reach past what calibration saw;
+and further where a sample has only a few values, since calibration then saw little."""
 
 _UNLIKE = 16.0
 """Channels whose steps differ by this factor measure different things, and share no range."""
@@ -64,7 +65,8 @@ class Wishes:
                 return elementwise.input_grid(reader.op, grid) or grid
         if grid and self._integer_io and is_output and not readers:
             return grids.covering(grids.reach(grid))
-        if grid and readers and all(isinstance(n.op, ops.Multiply) for n in readers):
+        is_elementwise = all(isinstance(n.op, ELEMENTWISE) for n in readers)
+        if grid and is_elementwise and any(isinstance(n.op, ops.Multiply) for n in readers):
             return grid if grids.is_centred(grid) else grids.centred(grids.reach(grid))
         return grid
 
@@ -90,14 +92,15 @@ class Wishes:
         for reader in self._graph.readers(tensor):
             if isinstance(reader.op, Quantize):
                 return self._graph.grid(reader.output)
-        if any(length != 1 for length in known.shape[1:-1]):
-            is_clipped_later = tensor in self.feed_codes
-            return known.observed if is_clipped_later else grids.widened(known.observed, _HEADROOM)
+        grid, is_vector = known.observed, all(length == 1 for length in known.shape[1:-1])
+        if not is_vector and tensor in self.feed_codes:
+            return grid
+        is_few = is_vector and known.channels < _MANY
+        grid = grids.widened(grid, _WIDE_HEADROOM if is_few else _HEADROOM)
+        shared = grids.covering(grids.reach(grid))
         # A sample gives a logit or a gate one value, which says little about its own range.
-        shared = grids.covering(grids.reach(grids.widened(known.observed, _HEADROOM)))
-        if shared.scale[0] <= _UNLIKE * known.observed.scale.min():
-            return shared
-        return grids.widened(known.observed, 2 * _HEADROOM)
+        is_alike = shared.scale[0] <= (_UNLIKE if is_vector else _HEADROOM) * grid.scale.min()
+        return shared if is_alike else grid
 
 
 def _pads(node: Node) -> bool:
