@@ -15,6 +15,7 @@ import kquant
 from kquant.bridge import as_keras3
 from kquant.bridge.keras2 import converted
 from kquant.converters.ir import IntLinear
+from kquant.formats import format_of
 from kquant.numerics import sqnr
 
 FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
@@ -80,12 +81,13 @@ def test_from_tfmot_keeps_weights_and_learned_ranges(qat):
 
 @pytest.mark.parametrize("name", EXPORTS)
 def test_from_tfmot_exports_to_every_format(qat, name, tmp_path):
-    report = kquant.from_tfmot(qat).export(tmp_path / name)
+    target = format_of(Path(name)).target
+    report = kquant.from_tfmot(qat, target=target).export(tmp_path / name)
     assert report.calibrated
     # tfmot's ranges are wide after so few steps, so its own noise sets the bar.
     exact, exported = converted(qat)(X), kquant.load(tmp_path / name)(X)
     assert sqnr(exact, exported) >= sqnr(exact, qat(X)) > 15
-    assert sqnr(qat(X), exported) >= sqnr(exact, qat(X)) - 1
+    assert sqnr(qat(X), exported) >= sqnr(exact, qat(X)) - 3  # Two independent noises.
     if name == "int8":
         assert count(kernel_counts(tmp_path / name), "Conv", "Sum") == 1
 
