@@ -76,7 +76,8 @@ class Foreign:
         x = self._out.laid_out(x, False)
         if isinstance(x, Codes):
             return x.name
-        return self._out.fenced(x) if node in self._with_kernels else self._out.settled(x)
+        may_have_kernel = self._with_kernels & {node, None}  # A fused node loses its origin.
+        return self._out.fenced(x) if may_have_kernel else self._out.settled(x)
 
     def _convert(self, arguments: Sequence[str], results: Sequence[str]) -> onnx.ModelProto:
         def function(*inputs: tf.Tensor) -> list[tf.Tensor]:

@@ -24,7 +24,8 @@ def emit(out: Writer, graph: Graph, node: Node, inputs: Sequence[Any]) -> Codes 
     # ONNX Runtime's integer matmul can write floats, and its integer conv cannot.
     as_matmul = op.linear.window is None or (output.grid is None and _is_pointwise(op))
     x = out.laid_out(x, channels_first=not as_matmul)
-    if op.linear.pads and grid.has_one_zero_point:
+    # OpenVINO gets the size of a strided 1x1 conv wrong if it pads.
+    if op.linear.pads and grid.has_one_zero_point and max(op.window.size) > 1:
         x = windows.with_true_zero(x, grid)
     elif op.linear.pads:
         x = windows.pad_for(out, x, grid, op.window, shape)
@@ -103,7 +104,7 @@ def _rounded(
 def _sums(out: Writer, op: IntLinear, x: Codes, shape: Shape) -> str:
     """Conv on a channels-first input; else Gemm, the one matmul with a bias, on its rows."""
     op = IntLinear.of(op.linear, op.weights, op.scale, op.bias)  # The bias has moved.
-    scale = np.float32(op.scale / x.label.scale)
+    scale = (op.scale / x.label.scale).astype(np.float32)
     unit = scale * np.float32(x.label.scale)
     bias = _dequantized(out, np.rint(op.bias / unit.astype(np.float64)).astype(np.int32), unit, 0)
     if x.channels_first:

@@ -62,7 +62,7 @@ def _widened(op: IntLinear, x: Tensor, y: Tensor) -> IntLinear | None:
         return None
     shifted = [
         np.pad(op.weights, [(0, 0), (start, taps * _RUN - start - columns), (0, 0), (0, 0)])
-        for start in starts
+        for start in map(int, starts)
     ]
     weights = np.concatenate(shifted, -1).reshape(rows, taps, _RUN * channels, -1)
     wide = op.with_weights(weights).with_window(

@@ -88,11 +88,11 @@ class Writer(Builder):
     def fenced(self, x: Real) -> str:
         """`settled`, for a layer that must stay in float.
 
-        ONNX Runtime quantizes any conv that it finds between a DequantizeLinear and a
-        QuantizeLinear. A Max that changes nothing keeps it from finding one.
+        Runtimes quantize a layer with weights if they find it behind a DequantizeLinear.
+        A Max that changes nothing keeps them from finding it.
         """
         name = self.settled(x)
-        if not x.is_dequantized or name != x.name:
+        if not x.is_dequantized:
             return name
         return self.add("Max", name, self.constant(np.finfo(np.float32).min))
 
@@ -102,14 +102,14 @@ class Writer(Builder):
 
     def result(self, name: str, like: Value) -> Value:
         """The output of an op on `floats(like)`, in the same form."""
-        if isinstance(like, Codes):
-            return self.quantize_linear(name, like, like.label)
-        return Real(name, like.rank, like.channels_first)
+        if isinstance(like, Real):
+            return Real(name, like.rank, like.channels_first)
+        return replace(like, name=self.quantize_linear(name, like, like.label).name)
 
     def laid_out(self, x: Value, channels_first: bool) -> Value:
         if x.channels_first == channels_first or x.rank < 3:
             return x
-        last = x.rank - 1
+        last: int = x.rank - 1
         order = [0, last, *range(1, last)] if channels_first else [0, *range(2, x.rank), 1]
         moved = replace(x, channels_first=channels_first)
         if isinstance(x, Codes):  # OpenVINO keeps a conv in int8 only right behind a Q and a DQ.
@@ -126,4 +126,6 @@ class Writer(Builder):
     def _by_channel(self, vector: np.ndarray, x: Real) -> str:
         if np.all(vector == vector.flat[0]):
             return self.constant(vector.flat[0])
-        return self.constant(vector.reshape(-1, *(1,) * (x.rank - 2) * x.channels_first))
+        shape = [1] * x.rank
+        shape[1 if x.channels_first else -1] = -1
+        return self.constant(vector.reshape(shape))

@@ -40,9 +40,11 @@ def emit(out: Writer, graph: Graph, node: Node, inputs: Sequence[Any]) -> Codes 
             return _combine(out, op, *_alike(out, inputs))
         case ops.GlobalMean():  # Factors by channel wait until the tensor is small.
             axes = out.indices(np.arange(1, x.rank - 1) + x.channels_first)
-            mean = out.add("ReduceMean", x.name, axes, keepdims=int(op.keepdims))
-            first = x.channels_first and op.keepdims
-            return replace(x, name=mean, rank=len(output.shape), channels_first=first)
+            # OpenVINO misapplies them after a mean that drops axes itself.
+            x = replace(x, name=out.add("ReduceMean", x.name, axes, keepdims=1))
+            if op.keepdims:
+                return x
+            return replace(x, name=out.add("Flatten", x.name), rank=2, channels_first=False)
         case ops.Pad():
             return windows.pad(out, x, source.grid, op.amounts)
         case ops.Pool():

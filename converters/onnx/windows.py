@@ -58,8 +58,10 @@ def _pad(out: Writer, x: Value, grid: Grid | None, pads: str) -> Value:
     if isinstance(x, Codes) and grid:
         if not grid.has_one_zero_point:
             real: Real = _pad(out, out.dequantize(x, grid), None, pads)
-            return out.quantize(real, grid)
-        x = with_true_zero(x, grid)
+            codes = out.quantize(real, grid)
+            return replace(x, name=codes.name, label=codes.label)
+        zero = out.constant(grid.zero_point[0], np.uint8)
+        return replace(x, name=out.add("Pad", x.name, pads, zero))
     return out.result(out.add("Pad", out.floats(x), pads), x)
 
 
