@@ -261,7 +261,7 @@ def test_padding_after_pixels_with_a_zero_point_by_channel(path, size):
     scaling = layers.Rescaling(1 / 64, [-0.5, -2.0, -3.5])
     body = chain(scaling, conv(strides=2, activation="relu"), conv(4, 1))
     model = model_of((size, size, 3), body, dtype="uint8")
-    assert_all_integer(check(model, path, 45))
+    assert_all_integer(check(model, path, 45, fix_sizes=size is None))
     if size is None:
         x = models.samples(model, 2, length=11)
         assert_close(model(x), kquant.load(path)(x), 25)

@@ -6,7 +6,7 @@ or a factor by channel is written only when a reader cannot do without it.
 """
 
 from dataclasses import dataclass, field, replace
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import numpy as np
 
@@ -102,9 +102,9 @@ class Writer(Builder):
 
     def result(self, name: str, like: Value) -> Value:
         """The output of an op on `floats(like)`, in the same form."""
-        if isinstance(like, Real):
-            return Real(name, like.rank, like.channels_first)
-        return replace(like, name=self.quantize_linear(name, like, like.label).name)
+        if isinstance(like, Codes):
+            return cast(Value, self.quantize_linear(name, like, like.label))
+        return Real(name, like.rank, like.channels_first)
 
     def laid_out(self, x: Value, channels_first: bool) -> Value:
         if x.channels_first == channels_first or x.rank < 3:

@@ -1,7 +1,7 @@
 """Padding, and the attributes of convs and pools."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -58,8 +58,7 @@ def _pad(out: Writer, x: Value, grid: Grid | None, pads: str) -> Value:
     if isinstance(x, Codes) and grid:
         if not grid.has_one_zero_point:
             real: Real = _pad(out, out.dequantize(x, grid), None, pads)
-            codes = out.quantize(real, grid)
-            return replace(x, name=codes.name, label=codes.label)
+            return cast(Value, out.quantize(real, grid))
         zero = out.constant(grid.zero_point[0], np.uint8)
         return replace(x, name=out.add("Pad", x.name, pads, zero))
     return out.result(out.add("Pad", out.floats(x), pads), x)
