@@ -16,6 +16,7 @@ from random_graphs import random_model
 from support import QUICK, assert_close, conv, integer_graph, model_of, quantized
 
 import kquant
+from kquant import ops
 from kquant.converters import reference
 from kquant.converters.ir import IntLinear
 from kquant.numerics import sqnr
@@ -210,6 +211,21 @@ def test_activations_between_convs_are_integer(export, name):
 def test_moves_run_on_codes(export, move):
     model = model_of((6, 6, 4), lambda x: conv()(move()(conv(activation="relu")(x))))
     checked(export, model)[1].assert_integer_inside()
+
+
+def test_a_product_too_coarse_for_int8_is_float_unless_the_file_must_be_integer(export):
+    def body(x):
+        x = conv()(x)
+        gate = conv(size=1, name="gate")(layers.GlobalAveragePooling2D(keepdims=True)(x))
+        return conv()(x * keras.ops.sigmoid(gate))
+
+    model = model_of((8, 8, 4), body)
+    qmodel = quantized(model)
+    product = next(n for n in qmodel.simulation.graph.nodes if isinstance(n.op, ops.Multiply))
+    profile = qmodel.simulation.quantizers[product.output].profile
+    profile.assign([1, 1, 1, 1, 1, 1, 1, 0.1])
+    assert export(qmodel).counts["QUANTIZE"] == 2
+    assert not export(qmodel, integer_io=True).counts["DEQUANTIZE"]
 
 
 def check_random(export, seed):

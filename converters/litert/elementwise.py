@@ -86,15 +86,6 @@ def multiply(file: File, a: Codes, b: Codes, y: Value, span: Range) -> Codes:
     return Codes(y, Grid.of(profile / ratio, grid.zero_point))
 
 
-def gate(file: File, x: Codes, factor: Codes, y: Value, grid: Grid) -> Codes:
-    """`x` times a small tensor, which is rescaled so that the product has `grid`'s profile."""
-    x = kernels.with_true_zero(file, x)
-    profile = grid.scale / x.grid.scale
-    if not grids.is_proportional(factor.grid.scale, profile):
-        factor = kernels.regrid(file, factor, grids.covering(grids.reach(factor.grid), profile))
-    return multiply(file, x, factor, y, grids.reach(grid))
-
-
 def mean(file: File, x: Codes, shape: Shape, grid: Grid) -> Codes | None:
     """The mean over the spatial axes; None if int8 would lose too much.
 

@@ -89,7 +89,8 @@ def linear(
         op = replace(op, weights=weights)
     bias = offset / multiplier + op.response(x.label.zero_point - x.grid.zero_point)
     # Past the limit, any sum but zero saturates with either multiplier.
-    scales = np.float32(np.minimum(multiplier, _MULTIPLIERS[1]) * label.scale / x.label.scale)
+    scales = np.minimum(multiplier, _MULTIPLIERS[1]) * label.scale / x.label.scale
+    scales = scales.astype(np.float32)
     biases = constant(f"{name}/bias", np.rint(bias), "int32", scales * np.float32(x.label.scale))
     y = Value(name, shape, "int8", label)
     return Codes(apply_kernel(file, op, x.value, kernel(name, op, scales), biases, y), grid)
@@ -150,6 +151,7 @@ def window_mean(
     affine: ops.Affine = _UNCHANGED,
 ) -> Codes:
     """`affine` of each window's mean, as a depthwise conv, which can write on any grid."""
+    assert affine.scale is not None and affine.offset is not None
     channels, weight = len(x.grid.scale), 127
     weights = np.full((*window.size, 1, channels), weight, np.int8)
     scale = x.grid.scale * affine.scale / (weight * math.prod(window.size))

@@ -18,6 +18,9 @@ from kquant.converters.litert.wishes import ELEMENTWISE, Wishes
 from kquant.graph import Graph, Node
 from kquant.numerics import MIDDLE_CODE, Grid
 
+_COARSEST_PRODUCT = 2.0
+"""In planned steps, as the root mean square over the channels."""
+
 
 class Lowering:
     """`reals` and `codes` map a tensor of the graph to its forms in the file.
@@ -106,6 +109,7 @@ class Lowering:
             return write(grid, self.wishes.label(node.output, grid))
         y = Value(node.name, output.shape, "int8")
         summand = self.codes[node.inputs[1]]
+        assert op.partial is not None, "a fused add comes with a range for the conv's side"
         grid = self.graph.grid(node.output) if output.grid else grid
         return elementwise.add(self.file, summand, grids.reach(op.partial), write, y, grid)
 
@@ -170,7 +174,8 @@ class Lowering:
     def _float_on_codes(self, node: Node) -> Codes | None:
         """A float op between int8 tensors, as int8 operators."""
         op, file = node.op, self.file
-        if node.output not in self.wishes.feed_codes or not self.codes.keys() >= set(node.inputs):
+        is_wanted = node.output in self.wishes.feed_codes or isinstance(op, ops.Move)
+        if not (is_wanted and self.codes.keys() >= set(node.inputs)):
             return None
         x, output = self.codes[node.input], self.graph.tensors[node.output]
         if isinstance(op, ops.Move) and (op.keeps_channels or grids.is_flat(x.grid)):
@@ -179,8 +184,7 @@ class Lowering:
             return self._pad(kernels.with_true_zero(file, x), op.amounts)
         if isinstance(op, ops.Pool) and len(x.shape) == 4:
             return kernels.pool(file, op, x, output.shape)
-        if isinstance(op, ops.Affine) and np.all(op.scale > 0):
-            scale = x.grid.scale * op.scale
+        if isinstance(op, ops.Affine) and np.all((scale := x.grid.scale * op.scale) > 0):
             return Codes(x.value, Grid.of(scale, x.grid.zero_point - op.offset / scale))
         grid = self.wishes.grid(node.output)
         if grid is None and isinstance(op, ops.Activation):
@@ -190,7 +194,8 @@ class Lowering:
         if isinstance(op, ops.Affine):
             return kernels.regrid(file, x, grid, affine=op)
         if isinstance(op, ops.Activation):
-            return elementwise.activation(file, op, x, grid)
+            result = elementwise.activation(file, op, x, grid)
+            return self._if_fine(result, grid) if op.name in elementwise.GATES else result
         if isinstance(op, ops.GlobalMean):
             return elementwise.mean(file, x, output.shape, grid)
         other, y = self.codes[node.inputs[1]], Value(node.name, output.shape, "int8")
@@ -199,12 +204,30 @@ class Lowering:
         is_by_channel = len(x.grid.scale) == len(other.grid.scale)
         if isinstance(op, ops.Multiply):
             if is_by_channel and other.shape != x.shape:
-                return elementwise.gate(file, x, other, y, grid)
-            return elementwise.multiply(file, x, other, y, grids.reach(grid))
+                return self._gate(x, other, y, grid)
+            return self._if_fine(elementwise.multiply(file, x, other, y, grids.reach(grid)), grid)
         if not is_by_channel:
             return None
         write = partial(kernels.regrid, file, other)
         return elementwise.add(file, x, grids.reach(other.grid), write, y, grid)
+
+    def _gate(self, x: Codes, factor: Codes, y: Value, grid: Grid) -> Codes | None:
+        """Rescale the small factor, so that the large product needs no rescaling."""
+        x = kernels.with_true_zero(self.file, x)
+        folded = grids.covering(grids.reach(factor.grid), grid.scale / x.grid.scale)
+        if not grids.is_proportional(factor.grid.scale, folded.scale):
+            rescaled = self._if_fine(kernels.regrid(self.file, factor, folded), factor.grid)
+            if rescaled is None:
+                return None
+            factor = rescaled
+        return self._if_fine(elementwise.multiply(self.file, x, factor, y, grids.reach(grid)), grid)
+
+    def _if_fine(self, result: Codes | None, grid: Grid) -> Codes | None:
+        """MUL cannot choose its profile. Where that is far coarser than `grid`, float is better."""
+        if result is None or self.wishes.integer_io:
+            return result
+        coarseness = np.sqrt(np.mean(np.square(result.grid.scale / grid.scale)))
+        return result if coarseness <= _COARSEST_PRODUCT else None
 
     def _in_float(self, node: Node) -> Codes | None:
         inputs = [self.real(tensor) for tensor in node.inputs]

@@ -27,7 +27,7 @@ class Wishes:
     """
 
     def __init__(self, graph: Graph, integer_io: bool) -> None:
-        self._graph, self._integer_io = graph, integer_io
+        self._graph, self.integer_io = graph, integer_io
         self.feed_codes = set(graph.outputs if integer_io else ())
         self._joins: dict[str, Label] = {}
         for node in reversed(graph.nodes):
@@ -63,7 +63,7 @@ class Wishes:
                 grid = self.grid(reader.output) or grid
             if grid and (reader.op.is_clip or reader.output in self.feed_codes):
                 return elementwise.input_grid(reader.op, grid) or grid
-        if grid and self._integer_io and is_output and not readers:
+        if grid and self.integer_io and is_output and not readers:
             return grids.covering(grids.reach(grid))
         is_elementwise = all(isinstance(n.op, ELEMENTWISE) for n in readers)
         if grid and is_elementwise and any(isinstance(n.op, ops.Multiply) for n in readers):
