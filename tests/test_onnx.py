@@ -382,4 +382,8 @@ def test_right_without_vnni(path):
 @pytest.mark.parametrize("name", ["ResNet50", "MobileNetV2", "MobileNetV3Large", "EfficientNetB0"])
 def test_applications(path, name):
     model = models.application(name)
-    check_deep(model, path, models.samples(model, 4))
+    x = models.samples(model, 4)
+    if name == "MobileNetV3Large":  # It rescales pixels itself, and unit noise would vanish.
+        x = 127.5 + 40 * x
+        models.settled(model, x)
+    check_deep(model, path, x)
