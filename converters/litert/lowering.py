@@ -11,7 +11,7 @@ from kquant.converters.litert import elementwise, grids, kernels
 from kquant.converters.litert.flatbuffer import File, Label, Value
 from kquant.converters.litert.float_linear import float_linear
 from kquant.converters.litert.kernels import Codes
-from kquant.converters.litert.moves import known_move
+from kquant.converters.litert.moves import does_nothing, known_move
 from kquant.converters.litert.splice import Piece
 from kquant.converters.litert.stem import merge_pixels
 from kquant.converters.litert.wishes import ELEMENTWISE, Wishes
@@ -51,6 +51,8 @@ class Lowering:
         if isinstance(node.op, Quantize):
             result = self._quantize(node)
         elif isinstance(node.op, Dequantize):
+            result = self.codes[node.input]
+        elif self.codes.keys() & node.inputs and does_nothing(self.graph, node):
             result = self.codes[node.input]
         elif isinstance(node.op, IntLinear):
             result = self._linear(node)

@@ -9,9 +9,20 @@ from ai_edge_litert import schema_py_generated as schema
 from kquant import ops
 from kquant.converters.litert import kernels
 from kquant.converters.litert.flatbuffer import File, Value
-from kquant.graph import Shape
+from kquant.graph import Graph, Node, Shape
 
 _EXACT_IN_FLOAT = 2**24
+
+
+def does_nothing(graph: Graph, node: Node) -> bool:
+    """Whether a float layer hands on its input, as a "linear" activation does."""
+    types = [graph.tensors[tensor] for tensor in (*node.inputs, *node.outputs)]
+    is_unary = len(node.inputs) == len(node.outputs) == 1 and types[0].shape == types[1].shape
+    if not (isinstance(node.op, ops.Opaque) and is_unary):
+        return False
+    spec = tf.TensorSpec(types[0].shape, types[0].dtype)
+    traced = tf.function(node.op.function, autograph=False).get_concrete_function(spec)
+    return {op.type for op in traced.graph.get_operations()} <= {"Placeholder", "Identity"}
 
 
 def known_move(file: File, op: ops.Move, x: Value, shape: Shape) -> Value | None:
