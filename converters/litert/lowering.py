@@ -48,11 +48,10 @@ class Lowering:
         return kernels.regrid(self.file, self.codes[tensor], self.graph.grid(tensor), label)
 
     def lower(self, node: Node) -> None:
+        has_codes = any(tensor in self.codes for tensor in node.inputs)
         if isinstance(node.op, Quantize):
             result = self._quantize(node)
-        elif isinstance(node.op, Dequantize):
-            result = self.codes[node.input]
-        elif self.codes.keys() & node.inputs and does_nothing(self.graph, node):
+        elif isinstance(node.op, Dequantize) or (has_codes and does_nothing(self.graph, node)):
             result = self.codes[node.input]
         elif isinstance(node.op, IntLinear):
             result = self._linear(node)
