@@ -69,7 +69,7 @@ class IntLinear:
         fitting = np.maximum(np.abs(scale), np.maximum(np.abs(bias) / _LARGEST_BIAS, 1e-30))
         weights, changed = codes.astype(np.int8), fitting != scale
         weights[..., changed] = np.rint(codes[..., changed] * (scale / fitting)[changed])
-        return IntLinear(linear, weights, np.float32(fitting), np.float32(bias), relu)
+        return IntLinear(linear, weights, fitting.astype(np.float32), bias.astype(np.float32), relu)
 
     @property
     def window(self) -> ops.Window:

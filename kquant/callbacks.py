@@ -52,7 +52,7 @@ class _Freeze(_Callback):
             raise KQuantError(
                 f"`epoch` counts from 0 and must be a whole number; received {epoch!r}."
             )
-        self.epoch = epoch
+        self.epoch: int = int(epoch)
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         if epoch >= self.epoch:

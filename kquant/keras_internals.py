@@ -110,9 +110,16 @@ def own_metrics(model: keras.Model) -> list[keras.Metric]:
 @contextmanager
 def overriding(layer: keras.Layer, **methods: Callable[..., Any]) -> Iterator[None]:
     """Replace methods on one layer for a while, unseen by Keras's attribute tracking."""
+    earlier = {name: vars(layer)[name] for name in methods if name in vars(layer)}
     vars(layer).update(methods)
     try:
         yield
     finally:
         for name in methods:
             del vars(layer)[name]
+        vars(layer).update(earlier)
+
+
+def input_name(tensor: keras.KerasTensor) -> str:
+    """The name of a `keras.Input`. Its tensor has that name only if the user chose it."""
+    return tensor._keras_history.operation.name

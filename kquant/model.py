@@ -1,5 +1,6 @@
 """The quantize-aware model."""
 
+import inspect
 import json
 import os
 from collections.abc import Iterable
@@ -55,7 +56,7 @@ class QuantizedModel(Functional):
             self.source = source
             self.record = simulation.record
         if any(getattr(type(source), m) is not getattr(keras.Model, m) for m in _TRAINING_METHODS):
-            self.__class__ = _with_training_of(type(source))
+            self.__class__ = _with_training_of(source.__class__)
 
     @staticmethod
     def wrap(source: keras.Model, inputs: Any, config: Config) -> "QuantizedModel":
@@ -103,12 +104,12 @@ class QuantizedModel(Functional):
         sample_weight: Any = None,
         training: bool = True,
     ) -> tf.Tensor:
-        teacher = self._context.teacher
-        if teacher is not None:
-            self.add_loss(teacher.loss(x, y_pred))
-        own = super().compute_loss
-        extra = {"training": training} if "training" in own.__code__.co_varnames else {}
-        return own(x, y, y_pred, sample_weight, **extra)
+        teacher, own = self._context.teacher, super().compute_loss
+        if teacher is not None and self.loss is None:
+            return teacher.loss(x, y_pred) + sum(map(keras.ops.sum, self.losses))
+        extra = {"training": training} if "training" in inspect.signature(own).parameters else {}
+        loss = own(x, y, y_pred, sample_weight, **extra)
+        return loss if teacher is None else loss + teacher.loss(x, y_pred)
 
     def export(
         self, filepath: str | os.PathLike[str], format: str | None = None, **options: Any
@@ -222,7 +223,7 @@ def _interface(source: keras.Model, inputs: Any, traced: Trace) -> Interface:
 def _with_training_of(original: type[keras.Model]) -> type[QuantizedModel]:
     """A QuantizedModel that also inherits a subclass's own `train_step` or `compute_loss`."""
 
-    class Trained(QuantizedModel, original):  # type: ignore[misc,valid-type]
+    class Trained(QuantizedModel, original):
         def __getattr__(self, name: str) -> Any:
             if name.startswith("__") or "source" not in vars(self):
                 raise AttributeError(name)

@@ -112,9 +112,12 @@ def _made_up(
 
 
 def _disturbed(simulation: Simulation, inputs: list[np.ndarray], target: str) -> list[np.ndarray]:
-    reach = _TIES if target == simulation.config.target == "onednn" else _ROUNDINGS
+    is_exact = target == simulation.config.target == "onednn"
+    reach = _TIES if is_exact else _ROUNDINGS
 
     def quantize(quantizer: FakeQuantize, x: tf.Tensor) -> tf.Tensor:
+        if quantizer.site.role == "observed" and target != "onednn":  # Those runtimes saturate it.
+            x = tf.clip_by_value(x, *quantizer.limits())
         noise = tf.random.stateless_uniform(tf.shape(x), (0, 0), -reach, reach)
         return quantizer(x + noise * quantizer.scale)
 

@@ -11,7 +11,7 @@ from kquant.config import Config
 from kquant.copying import copy_model
 from kquant.data import peek
 from kquant.errors import KQuantError
-from kquant.keras_internals import inner_layers, input_structure
+from kquant.keras_internals import inner_layers, input_name, input_structure
 from kquant.layers.steps import StepLayer
 from kquant.model import QuantizedModel, require_quantized
 
@@ -76,7 +76,7 @@ def _check_model(model: Any) -> None:
 
 def _declared_inputs(model: keras.Model) -> Any:
     def renewed(x: keras.KerasTensor) -> keras.KerasTensor:
-        return keras.Input(batch_shape=x.shape, dtype=x.dtype, name=x.name)
+        return keras.Input(batch_shape=x.shape, dtype=x.dtype, name=input_name(x))
 
     inputs = input_structure(model)
     return None if inputs is None else keras.tree.map_structure(renewed, inputs)
@@ -101,7 +101,7 @@ def _inferred_inputs(model: keras.Model, example: Any) -> Any:
 
     def build(dtypes: list[str]) -> Any:
         flat = [
-            keras.Input(batch_shape=spec.shape, dtype=dtype, name=_input_name(path))
+            keras.Input(batch_shape=spec.shape, dtype=dtype, name=_name_at(path))
             for path, spec, dtype in zip(paths, specs, dtypes, strict=True)
         ]
         return keras.tree.pack_sequence_as(inputs, flat)
@@ -117,6 +117,6 @@ def _inferred_inputs(model: keras.Model, example: Any) -> Any:
     return as_given
 
 
-def _input_name(path: tuple[Any, ...]) -> str:
+def _name_at(path: tuple[Any, ...]) -> str:
     is_keyed = bool(path) and isinstance(path[0], str)
     return "_".join(map(str, path if is_keyed else ("input", *path)))

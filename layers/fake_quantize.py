@@ -87,7 +87,7 @@ class FakeQuantize(StatefulLayer):
         if not self.site.pixels:
             return None
         scale, offset = map(np.asarray, self.site.pixels)
-        return np.float32(-offset - np.rint(-offset / scale) * scale)
+        return (-offset - np.rint(-offset / scale) * scale).astype(np.float32)
 
     def grid(self) -> Grid:
         return Grid.of(self.scale.numpy(), self.zero_point.numpy())
@@ -105,9 +105,10 @@ class FakeQuantize(StatefulLayer):
         log_gain = None
         if training and self.learn_step:
             log_gain = self.log_gain * (1 - self.frozen)
-        return tf.cast(snap(x, self.scale, *self._limits(), log_gain, compile), inputs.dtype)
+        return tf.cast(snap(x, self.scale, *self.limits(), log_gain, compile), inputs.dtype)
 
-    def _limits(self) -> tuple[tf.Tensor, tf.Tensor]:
+    def limits(self) -> tuple[tf.Tensor, tf.Tensor]:
+        """The lowest and highest value of each channel that the grid holds."""
         # A relu that saturation stands in for must hold before calibration too.
         floor, ceiling = self.site.bounds if self.site.bounds[0] == 0 else (None, None)
         scale, calibrated = self.scale, self.evidence.value > UNSET
@@ -164,7 +165,7 @@ class FakeQuantize(StatefulLayer):
 
     def clipping_rate(self, x: tf.Tensor) -> tf.Tensor:
         """The share of `x` that lies beyond the grid, other than where an activation is flat."""
-        low, high = self._limits()
+        low, high = self.limits()
         floor, ceiling = self.site.bounds
         x = tf.clip_by_value(x, -np.inf if floor is None else floor, ceiling or np.inf)
         beyond = (x < low - self.scale / 2) | (x > high + self.scale / 2)

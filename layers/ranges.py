@@ -84,8 +84,13 @@ def _widths(site: Site, ranges: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor | None]
     low, high = _low_and_high(site, ranges)
     if site.zero_point == "channel":
         return high - low, None
-    below = tf.math.divide_no_nan(tf.reduce_sum(-low), tf.reduce_sum(high - low))
-    free = tf.clip_by_value(tf.math.rint(MAX_CODE * below), 1, MAX_CODE - 1)
-    zero_point = tf.where(below > 0, float(MIDDLE_CODE) if site.zero_point == "middle" else free, 0)
+    # The split that widens the channels least, in squares and each against its own width.
+    relative = tf.math.divide_no_nan(tf.stack([low, high]), high - low)
+    below, above = tf.unstack(tf.reduce_sum(tf.square(relative), 1) ** (1 / 3))
+    free = tf.math.rint(MAX_CODE * tf.math.divide_no_nan(below, below + above))
+    free = tf.clip_by_value(free, 1, MAX_CODE - 1)
+    zero_point = tf.where(
+        tf.reduce_min(low) < 0, float(MIDDLE_CODE) if site.zero_point == "middle" else free, 0
+    )
     steps = tf.maximum(-low / tf.maximum(zero_point, 1), high / (MAX_CODE - zero_point))
     return steps * MAX_CODE, zero_point

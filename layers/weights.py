@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from kquant.layers.rounding import maybe_compiled
@@ -52,6 +53,13 @@ class WeightQuantizer(StatefulLayer):
     def codes(self, kernel: tf.Tensor, fold: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """The integer weights, as floats, and the step of each output channel."""
         return _codes(kernel * fold, *self._state())
+
+    def set_codes(self, codes: np.ndarray, kernel: tf.Tensor, fold: tf.Tensor) -> None:
+        """Choose the nudges that make these the integer weights."""
+        assert self.nudges is not None
+        nearest = tf.math.rint(kernel * fold * (1 / self.codes(kernel, fold)[1]))
+        is_nearest = tf.equal(codes, tf.clip_by_value(nearest, -self.limit, self.limit))
+        self.nudges.assign(tf.saturate_cast(tf.where(is_nearest, 0.0, codes - nearest), tf.int8))
 
     def simulate(self, kernel: tf.Tensor, fold: tf.Tensor, training: Any, learns: Any) -> tf.Tensor:
         """The kernel that the integer weights stand for. `learns` is 0 to hold the step still."""

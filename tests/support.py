@@ -162,3 +162,13 @@ def run_python(code, *args, env=None, timeout=600):
         f"exit {result.returncode}\n{result.stdout[-500:]}\n{result.stderr[-3000:]}"
     )
     return result.stdout
+
+
+def train_and_export(model, path, **options):
+    """Take one training step and export, which checks the file against the simulation."""
+    x = samples(model, 4)
+    qmodel = quantized(model, x, force_int8=False, **options)
+    qmodel.compile(keras.optimizers.SGD(1e-4), teacher=model)
+    qmodel.freeze_batch_norm()
+    assert np.isfinite(qmodel.train_on_batch(x))
+    return qmodel.export(path)

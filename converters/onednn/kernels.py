@@ -166,7 +166,7 @@ def _create(
     return graph.create_op(op, list(inputs), attrs=encoded, name=name).outputs[0]
 
 
-def _attribute(value: Any) -> AttrValue:
+def _attribute(value: Any) -> Any:
     match value:
         case tf.DType():
             return AttrValue(type=value.as_datatype_enum)

@@ -15,7 +15,7 @@ _FAST_GROUP = 16
 
 
 def lower(graph: Graph, allow_signed: bool) -> Graph:
-    graph = rescale_sums_outside(widen_groups(graph))
+    graph = rescale_sums_outside(graph)
     return form_islands(store_signed(graph) if allow_signed else graph)
 
 
@@ -53,7 +53,8 @@ def is_matmul(graph: Graph, node: Node) -> bool:
 
 def rescale_sums_outside(graph: Graph) -> Graph:
     """Convs have no float output, and grouped ones no scale by channel: they give int32 sums."""
-    replacements, tensors = {}, {}
+    replacements = {}
+    tensors: dict[str, Tensor] = {}
     for node in graph.nodes:
         if not is_int8_conv(graph, node) or is_matmul(graph, node):
             continue

@@ -19,15 +19,9 @@ def transposed_as_conv(graph: Graph) -> Graph:
         conv, excess = _conv(node.op)
         strides, output = node.op.window.strides, graph.tensors[node.output]
         phases = strides[0] * strides[1]
-        lengths = (
-            length and length + sum(amounts) - size + 1
-            for length, amounts, size in zip(
-                graph.tensors[node.input].shape[1:3],
-                conv.window.padding,
-                conv.window.size,
-                strict=True,
-            )
-        )
+        growth = np.sum(conv.window.padding, axis=1) - conv.window.size + 1
+        sizes = graph.tensors[node.input].shape[1:3]
+        lengths = (size and size + int(more) for size, more in zip(sizes, growth, strict=True))
         name = f"{node.output}_phases"
         tensors[name] = replace(
             output,

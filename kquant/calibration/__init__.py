@@ -8,7 +8,7 @@ import numpy as np
 
 from kquant.calibration.search import choose_and_apply
 from kquant.calibration.statistics import Statistics, batch_size
-from kquant.data import batches
+from kquant.data import Batch, batches
 from kquant.layers.fake_quantize import ASSUMED
 from kquant.layers.simulation import Simulation
 from kquant.model import QuantizedModel, require_quantized
@@ -31,7 +31,9 @@ def calibrate(qmodel: QuantizedModel, data: Any, *, steps: int | None = None) ->
     """
     simulation = require_quantized(qmodel, "calibrate").simulation
     with _undone_on_failure(simulation), progress() as bars:
-        statistics, held, first = Statistics(simulation), [], []
+        statistics = Statistics(simulation)
+        held: list[Batch] = []
+        first: list[Batch] = []
         stream = batches(data, qmodel.interface, batch_size(simulation.graph), steps)
         for count, batch in enumerate(bars.track(stream, description="Reading samples"), 1):
             if count % _HOLD_EVERY == 0 and len(held) < _MOST_HELD:
@@ -47,7 +49,7 @@ def assume_range(simulation: Simulation, low: float, high: float) -> None:
     """Give every activation one range, and mark it as not measured."""
     quantizers = [q for q in simulation.quantizers.values() if not q.site.pixels]
     for quantizer in quantizers:
-        assumed = np.repeat(np.float32([[low], [high]]), quantizer.channels, axis=1)
+        assumed = np.repeat(np.array([[low], [high]], np.float32), quantizer.channels, axis=1)
         quantizer.reset(assumed)
     for quantizer in quantizers:
         quantizer.refit(evidence=ASSUMED)

@@ -1,8 +1,7 @@
-"""The calibrators: each says how far to shrink a tensor's min/max ranges."""
-
-from collections.abc import Callable
+"""The calibrators: each says by what factor to shrink a tensor's ranges."""
 
 import numpy as np
+from scipy.stats import entropy
 
 from kquant.calibration.histogram import Histogram
 from kquant.numerics import MAX_CODE, Grid
@@ -12,59 +11,62 @@ PERCENTILE = 99.995
 _FACTORS = 2.0 ** -np.arange(0, 3, 1 / 8)
 
 
-def shrink_factor(calibrator: str, histogram: Histogram, ranges: np.ndarray, grid: Grid, weights: np.ndarray | None) -> float:
-    """The factor for `ranges`, which `grid` covers, that this calibrator likes best."""
-    # Each bin as a share of the distance from zero to its end of the grid.
-    extent = np.stack([ranges[1], -ranges[0]], axis=1)[..., None]
-    values = np.minimum(histogram.magnitudes, extent)
-    codes = np.stack([MAX_CODE - grid.zero_point, grid.zero_point], axis=1)[..., None]
-    reach = np.maximum(codes, 0.5) * grid.scale[:, None, None]
-    counts = histogram.counts
-    if calibrator == "mse" and weights is not None:
-        counts = counts * (weights / np.maximum(counts[..., 1:].sum((1, 2)), 1))[:, None, None]
-    used = (histogram.counts > 0) & (values > histogram.magnitudes[0])
-    if not used.any():
+def shrink_factor(
+    calibrator: str,
+    histogram: Histogram,
+    extremes: np.ndarray,
+    grid: Grid,
+    sensitivity: np.ndarray | None,
+) -> float:
+    """The factor for `grid` that "percentile", "mse" or "entropy" likes best.
+
+    Args:
+        extremes: The lowest and highest value of each channel that matters.
+        sensitivity: The weight of each channel's squared error, if known.
+    """
+    values = np.minimum(histogram.magnitudes, np.stack([extremes[1], -extremes[0]], 1)[..., None])
+    used = (histogram.counts > 0) & (values > histogram.magnitudes[0])  # Zeros are exact.
+    channel, side, _ = np.nonzero(used)
+    if not len(channel):
         return 1.0
-    reach, steps = (
-        np.broadcast_to(a, used.shape)[used] for a in (reach, grid.scale[:, None, None])
-    )
-    return _CALIBRATORS[calibrator](values[used] / reach, counts[used], reach, steps)
+    codes = np.stack([MAX_CODE - grid.zero_point, grid.zero_point], 1)[channel, side].clip(0.5)
+    # Each bin as a share of the way from zero to its end of the grid.
+    shares, counts = values[used] / (codes * grid.scale[channel]), histogram.counts[used]
+    if calibrator == "percentile":
+        return _percentile(shares, counts)
+    if calibrator == "entropy":
+        return _entropy(shares, counts, np.average(codes, weights=counts))
+    weights = counts * np.square(grid.scale[channel], dtype=np.float64)
+    if sensitivity is not None:
+        weights *= sensitivity[channel] / np.bincount(channel, counts)[channel]
+    return _mse(shares, weights, codes)
 
 
-def _percentile(shares: np.ndarray, counts: np.ndarray, *_: np.ndarray) -> float:
+def _percentile(shares: np.ndarray, counts: np.ndarray) -> float:
     order = np.argsort(shares)
     below = np.cumsum(counts[order], dtype=np.float64)
     return float(min(shares[order[np.searchsorted(below, below[-1] * PERCENTILE / 100)]], 1.0))
 
 
-def _mse(shares: np.ndarray, counts: np.ndarray, reach: np.ndarray, steps: np.ndarray) -> float:
-    """Least squared error: clipping grows as the range shrinks, and rounding falls."""
-    rounding = np.sum(counts * np.square(steps, dtype=np.float64)) / 12
+def _mse(shares: np.ndarray, weights: np.ndarray, codes: np.ndarray) -> float:
+    """Least squared error: as the range shrinks, rounding falls and clipping grows."""
     tail = shares > _FACTORS[-1]
-    shares, weights = shares[tail], counts[tail] * np.square(reach[tail], dtype=np.float64)
-    errors = [
-        np.sum(weights * np.square(np.maximum(shares - factor, 0))) + rounding * factor**2
-        for factor in _FACTORS
-    ]
+    excess = np.maximum(shares[tail] - _FACTORS[:, None], 0) * codes[tail]
+    errors = np.square(excess) @ weights[tail] + weights.sum() * _FACTORS**2 / 12
     return float(_FACTORS[np.argmin(errors)])
 
 
-def _entropy(shares: np.ndarray, counts: np.ndarray, *_: np.ndarray) -> float:
-    """Most information kept: the entropy of the codes, where clipped values all share one."""
-    total = counts.sum(dtype=np.float64)
+def _entropy(shares: np.ndarray, counts: np.ndarray, levels: float) -> float:
+    """Least KL divergence from the clipped distribution to one that is flat within each code."""
+    edges = 2.0 ** np.arange(-12, 1 / 16, 1 / 8)
+    mass = np.histogram(shares.clip(edges[0], 1), edges, weights=counts.astype(np.float64))[0]
 
-    def information(factor: float) -> float:
-        # Halving the step adds a bit to each value that fits; a clipped one loses all of its own.
-        clipped = counts[shares > factor].sum() / total
-        return float((1 - clipped) * -np.log2(factor) - clipped * _BITS_LOST)
+    def divergence(cut: int) -> float:
+        kept = mass[: len(mass) - cut]
+        inside, below = edges[: len(kept) + 1], np.append(0, np.cumsum(kept))
+        steps = np.linspace(0, inside[-1], round(levels) + 2)
+        coded = np.diff(np.interp(inside, steps, np.interp(steps, inside, below)))
+        clipped = np.append(kept[:-1], mass[len(kept) - 1 :].sum())
+        return float(entropy(clipped, coded + 1e-9))
 
-    return float(max(_FACTORS, key=information))
-
-
-_BITS_LOST = 8
-
-_CALIBRATORS: dict[str, Callable[..., float]] = {
-    "percentile": _percentile,
-    "mse": _mse,
-    "entropy": _entropy,
-}
+    return float(_FACTORS[min(range(len(_FACTORS)), key=divergence)])

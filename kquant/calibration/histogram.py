@@ -15,8 +15,10 @@ _HEADROOM = 5 << _MANTISSA_BITS
 
 
 class Histogram:
-    """Attributes:
-    counts: (channels, 2, bins): positive values, then negative ones, by rising magnitude.
+    """The values of one tensor.
+
+    Attributes:
+        counts: (channels, 2, bins): positive values, then negative ones, by rising magnitude.
     """
 
     def __init__(self, channels: int) -> None:

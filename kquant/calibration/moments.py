@@ -55,6 +55,12 @@ class Moments:
         offset = self.sums / self.count
         return (self.products / self.count - tf.linalg.matrix_transpose(offset) * offset).numpy()
 
+    def variance(self) -> np.ndarray:
+        """Of the input that each weight multiplies, shaped like the kernel."""
+        by_block = np.einsum("bii->bi", self.covariance())[..., None]
+        outputs = self.linear.kernel_shape[-1] // self.linear.groups
+        return self.from_blocks(np.repeat(by_block, outputs, axis=-1))
+
     def to_blocks(self, kernel: np.ndarray, fill: float = 0.0) -> np.ndarray:
         """Anything shaped like the kernel, as (blocks, size, outputs of one group)."""
         groups, (*_, inputs, _) = self.linear.groups, self.linear.kernel_shape
@@ -94,7 +100,7 @@ def sample_patches(
     lengths = tf.shape(x)[1:-1]
     strides = tf.math.cumprod(lengths, exclusive=True, reverse=True)
     offsets = (
-        np.int32(list(np.ndindex(window.size))) * window.dilations
+        np.array(list(np.ndindex(window.size))) * window.dilations
         - (np.array(window.spans) - 1) // 2
     )
     positions = (centres[:, None] // strides % lengths)[:, None] + offsets.astype(np.int32)

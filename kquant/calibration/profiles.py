@@ -2,41 +2,66 @@
 
 A scale fitted to a channel's own range rounds best, but clips what calibration did not see, and
 a channel that seldom fires has shown little. So a channel gets a fine scale only as far as its
-rounding error matters: each is widened until it adds a set amount of noise to the outputs.
+rounding error matters: each is widened until it adds the same small noise to the outputs.
 
-`slack` is that amount, over the mean that channels add at their own ranges. At 0 every channel
-has its own range, and at infinity all have the widest.
+`slack` is how much that widening raises the rounding noise in all; 1 doubles it.
+An infinite slack stands for one scale a tensor.
 """
 
 import math
 from collections.abc import Mapping
 
 import numpy as np
+from scipy.optimize import brentq
 
+from kquant.graph import Graph
 from kquant.layers.fake_quantize import FakeQuantize
+from kquant.planner.cost import elements
+
+MOST_HEADROOM = 2.0
+"""A channel is never widened past this many times its tensor's widest."""
+
+DOUBT = 0.25
+"""A tensor's allowance falls with this power of its positions: many tell more about a range."""
 
 
 def channel_profiles(
-    quantizers: Mapping[str, FakeQuantize], sensitivities: Mapping[str, np.ndarray], slack: float
+    graph: Graph,
+    quantizers: Mapping[str, FakeQuantize],
+    sensitivities: Mapping[str, np.ndarray],
+    slack: float,
 ) -> dict[str, np.ndarray]:
-    """The profile of each family, by its first member's tensor."""
+    """Each family's widths as shares of its widest range, by its first member's tensor."""
     roots = {tensor: q for tensor, q in quantizers.items() if q.family.members[0] is q}
     if math.isinf(slack):
         return {tensor: np.ones(root.channels, np.float32) for tensor, root in roots.items()}
     shares = {tensor: root.shares().numpy() for tensor, root in roots.items()}
-    noise = {}  # What each channel would add at the widest scale.
-    for tensor, root in roots.items():
-        members = [member for member in root.family.members if member.site.tensor in sensitivities]
-        if members:
-            noise[tensor] = np.mean([_widest(m) ** 2 * sensitivities[m.site.tensor] for m in members], 0)
-    tightest = [noise[tensor] * shares[tensor] ** 2 for tensor in noise]
-    allowance = slack * np.concatenate(tightest).mean() if tightest else 0.0
     profiles = {tensor: np.sqrt(share) for tensor, share in shares.items()}
-    for tensor in noise:
-        affordable = np.sqrt(allowance / np.maximum(noise[tensor], max(allowance, 1e-300)))
-        profiles[tensor] = np.maximum(shares[tensor], affordable).astype(np.float32)
-    return profiles
+    noise = {t: _noise_at_widest(root, sensitivities) for t, root in roots.items()}
+    noise = {tensor: each for tensor, each in noise.items() if each.any()}
+    if not noise:
+        return profiles
+    cost = np.concatenate(list(noise.values()))
+    least = np.concatenate([shares[tensor] for tensor in noise])
+    positions = [elements(graph.tensors[tensor].shape[:-1]) for tensor in noise]
+    sizes = [len(each) for each in noise.values()]
+    reluctance = np.maximum(cost, cost.max() * 1e-20) * np.repeat(positions, sizes) ** DOUBT
+
+    def widths(log_allowance: float) -> np.ndarray:
+        return np.clip(np.sqrt(np.exp(log_allowance) / reluctance), least, MOST_HEADROOM)
+
+    def overspend(log_allowance: float) -> float:
+        return cost @ widths(log_allowance) ** 2 / (cost @ least**2) - 1 - slack
+
+    low, high = np.log(reluctance.min()) - 20, np.log(reluctance.max()) + 2
+    chosen = widths(brentq(overspend, low, high) if overspend(high) > 0 else high)
+    return profiles | dict(zip(noise, np.split(chosen, np.cumsum(sizes)[:-1]), strict=True))
 
 
-def _widest(quantizer: FakeQuantize) -> float:
-    return float(np.diff(quantizer.ranges.numpy(), axis=0).max())
+def _noise_at_widest(root: FakeQuantize, sensitivities: Mapping[str, np.ndarray]) -> np.ndarray:
+    """What each channel of a family would add to the outputs on the widest one's scale."""
+    noise = np.zeros(root.channels)
+    for member in root.family.members:
+        widest = float(np.diff(member.ranges.numpy(), axis=0).max())
+        noise += widest**2 * sensitivities.get(member.site.tensor, 0.0)
+    return np.full_like(noise, noise.mean()) if root.site.uniform else noise

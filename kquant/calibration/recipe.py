@@ -4,14 +4,18 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
+import tensorflow as tf
 
 from kquant.calibration.clipping import shrink_factor
 from kquant.calibration.moments import Moments
 from kquant.calibration.profiles import channel_profiles
 from kquant.calibration.rounding import compensated_codes
 from kquant.calibration.statistics import Statistics
+from kquant.calibration.weight_steps import best_log_gains
 from kquant.layers.group import QuantizedGroup
+from kquant.layers.ranges import bounded
 from kquant.layers.simulation import Simulation
+from kquant.numerics import largest_weight
 
 
 @dataclass(frozen=True)
@@ -29,49 +33,62 @@ class Recipe:
             self._set_weights(group, statistics.moments.get(group))
 
     def _set_ranges(self, simulation: Simulation, statistics: Statistics) -> None:
-        quantizers = {tensor: simulation.quantizers[tensor] for tensor in statistics.ranges}
+        quantizers = {t: q for t, q in simulation.quantizers.items() if t in statistics.ranges}
         for tensor, quantizer in quantizers.items():
-            r = statistics.ranges[tensor]
-            if self.calibrator.startswith('pc') and tensor in statistics.histograms:
-                quantizer.reset(r)
-                r = per_channel(statistics.histograms[tensor], quantizer.ranges.numpy(), float(self.calibrator[2:]))
-            quantizer.reset(r)
-        profiles = channel_profiles(quantizers, statistics.sensitivities, self.slack)
-        for tensor, quantizer in quantizers.items():
-            quantizer.refit(profiles.get(tensor))
-        if self.calibrator == "minmax" or self.calibrator.startswith('pc'):
+            quantizer.reset(statistics.ranges[tensor])
+        weights = statistics.sensitivities
+        for tensor, widths in channel_profiles(
+            simulation.graph, quantizers, weights, self.slack
+        ).items():
+            root = quantizers[tensor]
+            headroom = np.min(widths / root.shares().numpy())
+            for member in root.family.members:
+                member.reset(member.ranges * headroom)
+                member.refit(widths / widths.max())
+        if self.calibrator == "minmax":
             return
         for tensor, histogram in statistics.histograms.items():
             quantizer = quantizers[tensor]
-            full = quantizer.ranges.numpy()
-            weights = statistics.sensitivities.get(tensor)
-            factor = shrink_factor(self.calibrator, histogram, full, quantizer.grid(), weights)
-            quantizer.ranges.assign(full * factor)
+            extremes = bounded(quantizer.site, statistics.ranges[tensor]).numpy()
+            factor = shrink_factor(
+                self.calibrator, histogram, extremes, quantizer.grid(), weights.get(tensor)
+            )
+            quantizer.reset(quantizer.ranges * factor)
             quantizer.refit()
 
     def _set_weights(self, group: QuantizedGroup, moments: Moments | None) -> None:
-        weights = group.weight_quantizer
-        weights.reset()
+        group.weight_quantizer.reset()
         group.correction.assign(np.zeros(group.correction.shape))
-        if moments is None or not (self.compensated_rounding or self.bias_correction):
-            return
-        kernel, fold = group.linear.kernel(), group.fold()
-        if self.compensated_rounding and weights.nudges is not None:
-            nearest, step = (value.numpy() for value in weights.codes(kernel, fold))
-            covariance = moments.covariance()
-            if not self.bias_correction:  # Then the rounding has to cancel the mean error too.
-                covariance += moments.mean().transpose(0, 2, 1) * moments.mean()
-            with np.errstate(divide="ignore", over="ignore"):
-                steps = np.clip(step / fold.numpy(), -1e15, 1e15)
-            blocks = moments.to_blocks(kernel.numpy()), moments.to_blocks(steps, fill=1.0)
-            codes = moments.from_blocks(compensated_codes(*blocks, covariance, weights.limit))
-            weights.nudges.assign(np.clip(codes - nearest, -127, 127).astype(np.int8))
-        if self.bias_correction:
-            group.correction.assign(moments.mean_response((kernel - group.kernel()).numpy()))
+        if moments and self.compensated_rounding:
+            if group.weight_quantizer.limit < largest_weight(8):
+                _refine_steps(group, moments)
+            if group.weight_quantizer.nudges is not None:
+                _compensate(group, moments, cancels_mean=not self.bias_correction)
+        if moments and self.bias_correction:
+            error = group.linear.kernel() - group.kernel()
+            group.correction.assign(moments.mean_response(error.numpy()))
 
-def per_channel(h, r, k):
-    ext=np.stack([r[1],-r[0]],1); v=np.minimum(h.magnitudes,ext[...,None]); c=h.counts.copy(); c[...,0]=0
-    n=c.sum((1,2)); F=2.0**-np.arange(0,3,1/4); w=ext.sum(1)
-    e=np.stack([k*((c*np.maximum(v-f*ext[...,None],0)**2).sum(-1)+.25*((1-f)*ext)**2)+(n[:,None]*((w[:,None]-(1-f)*ext)/255)**2/12) for f in np.float32(F)])
-    f=F[e.argmin(0)]
-    return np.float32(np.stack([r[0]*f[:,1],r[1]*f[:,0]]))
+
+def _steps(group: QuantizedGroup) -> np.ndarray:
+    """What one integer step of each weight is worth in the float kernel."""
+    _, step = group.weight_quantizer.codes(group.linear.kernel(), group.fold())
+    steps = tf.math.divide_no_nan(step, group.fold())
+    return tf.where(steps == 0, 1.0, steps).numpy()
+
+
+def _refine_steps(group: QuantizedGroup, moments: Moments) -> None:
+    weights, steps = group.weight_quantizer, _steps(group)
+    columns = (-1, weights.log_gain.shape[0])
+    scaled, importance = group.linear.kernel().numpy() / steps, moments.variance() * steps**2
+    gains = best_log_gains(scaled.reshape(columns), importance.reshape(columns), weights.limit)
+    weights.log_gain.assign(gains)
+
+
+def _compensate(group: QuantizedGroup, moments: Moments, cancels_mean: bool) -> None:
+    weights, steps = group.weight_quantizer, _steps(group)
+    covariance = moments.covariance()
+    if cancels_mean:
+        covariance += moments.mean().transpose(0, 2, 1) * moments.mean()
+    blocks = moments.to_blocks(group.linear.kernel().numpy()), moments.to_blocks(steps, fill=1.0)
+    codes = moments.from_blocks(compensated_codes(*blocks, covariance, weights.limit))
+    weights.set_codes(codes, group.linear.kernel(), group.fold())

@@ -44,6 +44,7 @@ class Statistics:
     Attributes:
         ranges: The exact lows and highs of each site, by tensor.
         histograms: Of the sites that are rounded, unless the calibrator is min/max.
+        sensitivities: See `kquant.calibration.sensitivity`; filled in by the search.
         moments: Of each group's input, if rounding or bias correction will use them.
     """
 

@@ -95,4 +95,6 @@ def _can_sum(graph: Graph, linear: ops.Linear, add: Node) -> bool:
     """Only plain and depthwise convs add a residual, and they do not broadcast it."""
     left, right = (graph.tensors[tensor] for tensor in add.inputs)
     plain = linear.kind == "depthwise" or (linear.kind == "conv" and linear.groups == 1)
-    return plain and left == right
+    # A sum's terms share a profile, which the narrow channels of a swish cannot afford.
+    terms = filter(None, (graph.producer(tensor, ops.Activation) for tensor in add.inputs))
+    return plain and left == right and all(term.op.is_clip for term in terms)

@@ -7,6 +7,7 @@
 import inspect
 from collections.abc import Mapping
 from functools import cache
+from typing import Any
 
 import keras
 import numpy as np
@@ -54,7 +55,7 @@ def _best_match(curves: Mapping[str, np.ndarray]) -> tuple[str, ops.Activation] 
     return None
 
 
-def is_probed(operation: object, name: str) -> bool:
+def is_probed(operation: Any, name: str) -> bool:
     """Whether a call can be run on the probe: it has no state and no training behaviour."""
     if type(operation) is keras.layers.Lambda:
         return "training" not in inspect.signature(operation.function).parameters
@@ -66,8 +67,7 @@ def _may_be_pointwise(graph: Graph, node: Node, call: Call, probed: set[Node]) -
     if len(types) > 1 or len(node.outputs) > 1 or types.pop().dtype != "float32":
         return False
     if isinstance(node.op, ops.Affine):
-        is_fixed = node.op.scale is not None and not call.variables
-        return is_fixed and node.op.scale.size == node.op.offset.size == 1
+        return not call.variables and np.size(node.op.scale) == np.size(node.op.offset) == 1
     if isinstance(call, ActivationArgument):
         return not getattr(getattr(call.layer, "activation", None), "variables", None)
     return isinstance(node.op, ops.Add | ops.Multiply) or (node in probed and not call.variables)

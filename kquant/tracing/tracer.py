@@ -17,6 +17,7 @@ from kquant.layers.annotate import Annotate
 from kquant.layers.calls import Call, KerasCall, with_mask
 from kquant.tracing import recognize
 from kquant.tracing.activations import is_probed, name_activations
+from kquant.tracing.masks import masks_leaving_blocks
 from kquant.tracing.unroll import Unrolled, UnrollError, is_block, unroll
 from kquant.tracing.weightless import stock_name
 
@@ -46,12 +47,16 @@ def trace(model: keras.Model, inputs: Any, whole_blocks: dict[int, str] | None =
 
     Given the `whole_blocks` of an earlier trace, this repeats it and skips the checks.
     """
-    tracer = _Tracer(model, whole_blocks)
+    with masks_leaving_blocks(model):
+        return _trace(_Tracer(model, whole_blocks), inputs)
+
+
+def _trace(tracer: "_Tracer", inputs: Any) -> Trace:
     flat_inputs = keras.tree.flatten(inputs)
     for tensor in flat_inputs:
         tracer.ids[id(tensor)] = tracer.new_tensor(recognize.tensor_type(tensor))
     try:
-        result = model(inputs, training=True)
+        result = tracer.model(inputs, training=True)
     except Exception as error:
         raise KQuantError(
             f"The model cannot be called on inputs {inputs}: {first_line(error)}. "

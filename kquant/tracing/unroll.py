@@ -73,7 +73,8 @@ def _leaves(call: RecordedCall) -> dict[int, keras.KerasTensor]:
 
 
 def _call_symbolically(call: RecordedCall) -> Unrolled:
-    block, results, losses = call.operation, [], []
+    block, results = call.operation, []
+    losses: list[Any] = []
 
     def run_call(*args: Any, **kwargs: Any) -> Any:
         results.append(block.call(*args, **kwargs))
