@@ -20,15 +20,19 @@ from kquant.numerics import MIDDLE_CODE, Grid
 from kquant.planner.chains import Chain
 
 
-def freeze(simulation: Simulation) -> Graph:
-    """Carry out the plan, step by step. Groups arrive with their batch norms folded."""
-    freezer = _Freezer(simulation)
+def freeze(simulation: Simulation, waive: bool = False) -> Graph:
+    """Carry out the plan, step by step. Groups arrive with their batch norms folded.
+
+    Args:
+        waive: Skip the roundings that the cost rule waives. Only oneDNN exports do.
+    """
+    freezer = _Freezer(simulation, waive)
     for tensor in simulation.graph.inputs:
         freezer.define(tensor, tensor)
     for step, layer in simulation.steps:
         if isinstance(layer, QuantizedGroup):
             freezer.group(layer)
-        elif step.mode == "static":
+        elif step.mode == "static" and layer.contents.inputs[0] in freezer.codes:
             freezer.on_codes(layer.contents.nodes[0])
         else:
             freezer.in_float(layer)
@@ -40,8 +44,8 @@ def freeze(simulation: Simulation) -> Graph:
 class _Freezer:
     """`floats` and `codes` map a traced tensor to its forms in the integer graph."""
 
-    def __init__(self, simulation: Simulation) -> None:
-        self.simulation = simulation
+    def __init__(self, simulation: Simulation, waive: bool) -> None:
+        self.simulation, self.waive = simulation, waive
         self.traced = simulation.graph.tensors
         self.tensors = {tensor: self.traced[tensor] for tensor in simulation.graph.inputs}
         self.nodes: list[Node] = []
@@ -62,6 +66,12 @@ class _Freezer:
         self.tensors[codes] = Tensor(self.traced[tensor].shape, "uint8", grid)
         self.nodes.append(Node(name, op, tuple(inputs), (codes,)))
 
+    def role(self, tensor: str) -> str | None:
+        quantizer = self.simulation.quantizers.get(tensor)
+        if quantizer is None:
+            return None
+        return "observed" if self.waive and quantizer.site.waived else quantizer.site.role
+
     def real(self, tensor: str) -> str:
         if tensor in self.floats:
             return self.floats[tensor]
@@ -70,12 +80,12 @@ class _Freezer:
     def define(self, tensor: str, value: str) -> None:
         """Record a traced tensor's float value, and quantize it if it is a site."""
         quantizer = self.simulation.quantizers.get(tensor)
-        if quantizer is None or quantizer.site.role != "stored":
+        if self.role(tensor) != "stored":
             self.floats[tensor] = value
         if quantizer is None:
             return
         self.tensors[value] = replace(self.tensors[value], observed=quantizer.grid())
-        if quantizer.site.role == "observed":
+        if self.role(tensor) == "observed":
             return
         if quantizer.shift is not None:
             shift = ops.Affine(np.ones(1, np.float32), quantizer.shift)
@@ -108,11 +118,15 @@ class _Freezer:
         if group.mode == "dynamic":
             self.define(chain.output, self._dynamic(name, op, chain.head.input, output))
             return
-        inputs = [self.codes[tensor] for tensor in group.contents.inputs]
+        if chain.head.input in self.codes:
+            inputs = [self.codes[tensor] for tensor in group.contents.inputs]
+        else:
+            inputs = [self.real(chain.head.input)]
+            op = replace(op, input_scale=group.input_fold().numpy())
         op = replace(
             op, relu=chain.clip is not None, partial=group.partial and group.partial.grid()
         )
-        if group.saturates:
+        if self.role(chain.output) == "stored":
             self.add_codes(name, op, inputs, chain.output)
             return
         value = self.add(name, op, inputs, output)

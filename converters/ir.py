@@ -44,6 +44,8 @@ class IntLinear:
         weights: int8, laid out as `ops.Linear` describes.
         scale: Positive, and large enough that `bias / scale` fits in int32.
         partial: A grid for the value before the summand is added, with the same proportions.
+        input_scale: Where the cost rule leaves `x` in float: the scales that are inside `weights`
+            and must be divided out, laid over the kernel. Only oneDNN exports have these.
     """
 
     linear: ops.Linear
@@ -52,6 +54,7 @@ class IntLinear:
     bias: np.ndarray
     relu: bool = False
     partial: Grid | None = None
+    input_scale: np.ndarray | None = None
 
     @staticmethod
     def of(

@@ -45,6 +45,8 @@ def _int_linear(graph: Graph, node: Node, inputs: Sequence[np.ndarray]) -> np.nd
     if op.linear.kind == "embedding":
         return (weights * op.scale).T[inputs[0].astype(np.int64)].astype(np.float32)
     x = inputs[0].astype(np.float64) - (grid.zero_point if grid else 0)
+    if op.input_scale is not None:
+        weights /= op.input_scale
     y = _sums(op.linear, x, weights) * op.scale + op.bias
     if len(inputs) > 1:
         y += graph.grid(node.inputs[1]).dequantize(inputs[1])

@@ -53,7 +53,12 @@ def export(
     float_size = _checked_float_size(model)
     with staged(path, is_folder=chosen is SAVED_MODEL) as draft:
         try:
-            write(optimize(freeze(simulation)), model.interface, draft, **options)
+            write(
+                optimize(freeze(simulation, waive=chosen.target == "onednn")),
+                model.interface,
+                draft,
+                **options,
+            )
         except (tf.errors.ResourceExhaustedError, tf.errors.PermissionDeniedError) as error:
             raise OSError(first_line(error)) from error
         agreement = verify(simulation, load(draft), chosen.target)

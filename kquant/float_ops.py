@@ -12,7 +12,7 @@ from kquant import ops
 ACTIVATIONS: dict[str, Callable[[tf.Tensor], tf.Tensor]] = {
     "relu": tf.nn.relu,
     "relu6": tf.nn.relu6,
-    "swish": keras.ops.silu,
+    "swish": lambda x: x * tf.sigmoid(x),
     "hard_swish": lambda x: x * tf.nn.relu6(x + 3.0) * (1 / 6),
     "hard_sigmoid": lambda x: tf.nn.relu6(x + 3.0) * (1 / 6),
     "sigmoid": tf.sigmoid,

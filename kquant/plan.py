@@ -41,6 +41,7 @@ class Site:
         follows: The site whose channel profile this one must share, because they are summed.
         pixels: The (scale, offset) by channel that made this tensor from uint8 values, which
             are then its codes.
+        waived: Its readers are too small to gain on oneDNN, which skips this rounding.
     """
 
     tensor: str
@@ -50,6 +51,12 @@ class Site:
     uniform: bool = False
     follows: str | None = None
     pixels: tuple[tuple[float, ...], tuple[float, ...]] | None = None
+    waived: bool = False
+
+    @property
+    def rounds(self) -> bool:
+        """Whether the simulation rounds here."""
+        return self.role != "observed" and not self.waived
 
 
 @dataclass(frozen=True)

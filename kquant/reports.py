@@ -7,7 +7,7 @@ from typing import Any
 
 from kquant import ops
 from kquant.model import QuantizedModel, require_quantized
-from kquant.planner.cost import multiply_accumulates
+from kquant.planner.cost import TOO_SMALL, multiply_accumulates
 from kquant.terminal import printable, table
 
 COLLAPSE_SQNR = 6.0
@@ -74,14 +74,17 @@ def summary(qmodel: QuantizedModel) -> Summary:
     rows, fusions = [], Counter[str]()
     for step, layer in simulation.steps:
         nodes, precision = layer.contents.nodes, _PRECISIONS.get(step.mode, "float")
+        reason = step.reason
+        if step.mode == "static" and not simulation.grids.is_rounded(nodes[0].input):
+            precision, reason = "float", TOO_SMALL
         labels = [_label(call.op, call.layer) for call in layer.contents.calls]
-        is_group = isinstance(nodes[0].op, ops.Linear) and step.mode != "float"
+        is_group = isinstance(nodes[0].op, ops.Linear) and precision != "float"
         if is_group:
             fusions["+".join(label for label in labels if label != "Identity")] += 1
         for node, label in zip(nodes, labels, strict=True):
             work = multiply_accumulates(simulation.graph, node)
             group = nodes[-1].name if is_group else ""
-            rows.append(Row(node.name, label, group, precision, step.reason, work))
+            rows.append(Row(node.name, label, group, precision, reason, work))
     return Summary(tuple(rows), dict(fusions))
 
 

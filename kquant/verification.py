@@ -116,7 +116,7 @@ def _disturbed(simulation: Simulation, inputs: list[np.ndarray], target: str) ->
     reach = _TIES if is_exact else _ROUNDINGS
 
     def quantize(quantizer: FakeQuantize, x: tf.Tensor) -> tf.Tensor:
-        if quantizer.site.role == "observed" and target != "onednn":  # Those runtimes saturate it.
+        if not quantizer.site.rounds and target != "onednn":  # Those runtimes saturate it.
             x = tf.clip_by_value(x, *quantizer.limits())
         noise = tf.random.stateless_uniform(tf.shape(x), (0, 0), -reach, reach)
         return quantizer(x + noise * quantizer.scale)

@@ -51,7 +51,7 @@ class FakeQuantize(StatefulLayer):
         super().__init__(**kwargs)
         self.supports_masking = True
         self.site = site or Site("", "stored", uniform=not per_channel)
-        self.learn_step = learn_step and self.site.role != "observed" and not self.site.pixels
+        self.learn_step = learn_step and self.site.rounds and not self.site.pixels
         self.family = family or Family()
         self.family.members.append(self)
 
@@ -100,7 +100,7 @@ class FakeQuantize(StatefulLayer):
         elif training and self.trainable:
             self._follow(tf.stop_gradient(x), compile)
             self.clipped.assign(self.clipping_rate(x[:1]))  # One sample is cheap, and enough.
-        if self.site.role == "observed":
+        if not self.site.rounds:
             return inputs
         log_gain = None
         if training and self.learn_step:

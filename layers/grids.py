@@ -28,6 +28,9 @@ class Grids:
         shift = self._layout(tensor)[0][0].shift
         return None if shift is None else self._gather(tensor, [tf.constant(shift)])
 
+    def is_rounded(self, tensor: str) -> bool:
+        return self._layout(tensor)[0][0].site.rounds
+
     def grid(self, tensor: str) -> Grid:
         return Grid.of(self.scale(tensor).numpy(), self.zero_point(tensor).numpy())
 

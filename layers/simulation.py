@@ -101,7 +101,7 @@ class Simulation:
         )
         partial = self.quantizers[chain.partial] if chain.partial else None
         output = self.quantizers.get(chain.output)
-        saturates = output is not None and output.site.role == "stored"
+        saturates = output is not None and output.site.role == "stored" and output.site.rounds
         return QuantizedGroup(
             contents, step.mode, weights, self.grids, partial, saturates, name=name
         )

@@ -55,8 +55,8 @@ def quantized(model, data=None, **options):
     return kquant.quantize_model(model, data, config=config)
 
 
-def integer_graph(qmodel):
-    return optimize(freeze(qmodel.simulation))
+def integer_graph(qmodel, waive=False):
+    return optimize(freeze(qmodel.simulation, waive))
 
 
 def op_counts(graph):

@@ -1,7 +1,5 @@
 """What each pattern becomes on oneDNN, and that it computes the right thing."""
 
-import keras
-import numpy as np
 import pytest
 from keras import layers
 from models import application, samples
@@ -18,7 +16,6 @@ from support import (
     round_trip,
 )
 
-import kquant
 from kquant.converters import reference
 from kquant.converters.ir import Dequantize, Quantize
 

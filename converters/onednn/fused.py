@@ -1,8 +1,6 @@
 """The fast path: the lowered graph on the fused int8 kernels."""
 
-import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -16,6 +14,7 @@ from kquant.converters.onednn.lowering import is_matmul
 from kquant.converters.onednn.ownership import owners
 from kquant.graph import Graph, Node
 from kquant.numerics import MIDDLE_CODE
+from kquant.planner.cost import elements
 
 _QUANTIZED = {"uint8": tf.quint8, "int8": tf.qint8, "int32": tf.qint32, "float32": tf.float32}
 _PLAIN = {tf.quint8: tf.uint8, tf.qint8: tf.int8, tf.qint32: tf.int32}
@@ -51,8 +50,7 @@ class FusedPath:
             and (pooled := self._pool(op, inputs[0])) is not None
         ):
             return [pooled]
-        weights = self.weights_of(node) if isinstance(op, IntLinear) else None
-        return portable.emit(graph, node, [plain(x) for x in inputs], weights)
+        return portable.emit(graph, node, [plain(x) for x in inputs], self.weights_of(node))
 
     def _island(self, island: Node, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
         graph, nodes = self.graph, island.op.nodes
@@ -62,7 +60,8 @@ class FusedPath:
         def run(*arguments: tf.Tensor) -> list[tf.Tensor]:
             values = dict(zip(island.inputs, arguments, strict=True))
             for node in nodes:
-                results = portable.emit(graph, node, [values[tensor] for tensor in node.inputs])
+                operands = [values[tensor] for tensor in node.inputs]
+                results = portable.emit(graph, node, operands, self.weights_of(node))
                 values.update(zip(node.outputs, results, strict=True))
             return [values[tensor] for tensor in island.outputs]
 
@@ -70,7 +69,7 @@ class FusedPath:
         types = [graph.tensors[tensor] for tensor in (*island.inputs, *island.outputs)]
         if len(nodes) > 1 or isinstance(nodes[0].op, Quantize):
             is_static = all(tensor.is_static for tensor in types)
-            if is_static and max(math.prod(t.shape[1:]) for t in types) >= _WORTH_COMPILING:
+            if is_static and max(elements(t.shape) for t in types) >= _WORTH_COMPILING:
                 run = traced(run, jit_compile=True)
         return run(*map(plain, inputs))
 
@@ -108,10 +107,7 @@ class FusedPath:
 
     def _conv(self, node: Node, inputs: Sequence[tf.Tensor]) -> tf.Tensor:
         graph, op, x = self.graph, node.op, inputs[0]
-        grid, output = graph.grid(node.input), graph.tensors[node.output]
-        if op.window.pads and portable.stored_zero_point(grid, x.dtype).any():
-            x = portable.pad_codes(plain(x), _amounts(op.window, x), grid)
-            op = op.with_window(padding=((0, 0), (0, 0)))
+        output = graph.tensors[node.output]
         multiplier, bias = self._factors(node, x)
         summand = None
         with tf.control_dependencies(self._shape_checks(node, op.window, x, inputs[1:])):
@@ -140,7 +136,7 @@ class FusedPath:
         if self.graph.tensors[node.input].is_static and len(sources) == 1:
             return []
         shape = [length or tf.shape(x)[axis] for axis, length in enumerate(x.shape)]
-        amounts = _amounts(window, x)
+        amounts = portable.padding_amounts(window, x)
         geometry = zip(amounts, window.spans, window.strides, strict=True)
         lengths = [
             (shape[axis] + before + after - span) // stride + 1
@@ -159,7 +155,7 @@ class FusedPath:
     def _pool(op: ops.Pool, x: tf.Tensor) -> tf.Tensor | None:
         """oneDNN's pooling, where it can express the padding."""
         attributes = kernels.padding_attributes(op.window)
-        if attributes["padding"] == "EXPLICIT" or op.window.size == (1, 1):
+        if attributes["padding"] == "EXPLICIT":
             return None
         pool = tf.raw_ops.QuantizedMaxPool if op.kind == "max" else tf.raw_ops.QuantizedAvgPool
         return pool(
@@ -178,9 +174,16 @@ def _batch_sources(graph: Graph) -> dict[str, str]:
     for outer in graph.nodes:
         for node in outer.op.nodes if isinstance(outer.op, Island) else [outer]:
             inherited = {sources[tensor] for tensor in node.inputs}
-            keeps = len(inherited) == 1 and not isinstance(node.op, ops.Opaque | ops.Move)
+            keeps = len(inherited) == 1 and not _may_change_batch(graph, node)
             sources.update({y: sources[node.input] if keeps else y for y in node.outputs})
     return sources
+
+
+def _may_change_batch(graph: Graph, node: Node) -> bool:
+    if isinstance(node.op, ops.Move) and node.op.is_reshape:
+        x, y = graph.tensors[node.input], graph.tensors[node.output]
+        return not (x.is_static and y.is_static and elements(x.shape) == elements(y.shape))
+    return isinstance(node.op, ops.Opaque | ops.Move)
 
 
 def plain(x: tf.Tensor) -> tf.Tensor:
@@ -196,15 +199,6 @@ def _stored_as(x: tf.Tensor, dtype: str) -> tf.Tensor:
     if _PLAIN.get(x.dtype, x.dtype) == dtype:
         return x
     return tf.bitcast(tf.bitcast(x, tf.uint8) ^ np.uint8(MIDDLE_CODE), dtype)
-
-
-def _amounts(window: ops.Window, x: tf.Tensor) -> Any:
-    """The window's padding, as tensors where it depends on a size known only at run time."""
-    if (amounts := window.amounts(tuple(x.shape[1:3]))) is not None:
-        return amounts
-    strides = np.array(window.strides)
-    total = tf.maximum(window.spans - ((tf.shape(x)[1:3] - 1) % strides + 1), 0)
-    return [(total[axis] // 2, total[axis] - total[axis] // 2) for axis in range(2)]
 
 
 def _fits_quantize_op(graph: Graph, node: Node) -> bool:

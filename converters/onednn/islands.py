@@ -4,7 +4,8 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from kquant import ops
-from kquant.converters.ir import Dequantize, Quantize
+from kquant.converters.ir import Dequantize, IntLinear, Quantize
+from kquant.converters.onednn.portable import WindowPad
 from kquant.graph import Graph, Node
 
 _LIGHT = (Quantize, Dequantize, ops.Activation, ops.Affine, ops.Add, ops.Multiply, ops.GlobalMean)
@@ -32,6 +33,10 @@ def form_islands(graph: Graph) -> Graph:
 
 
 def _is_light(graph: Graph, node: Node) -> bool:
+    if isinstance(node.op, IntLinear):
+        return node.op.input_scale is not None
+    if isinstance(node.op, WindowPad):
+        return graph.producer(node.input, Quantize) is not None
     if isinstance(node.op, ops.Move):
         return node.op.is_reshape and graph.tensors[node.input].grid is None
     return isinstance(node.op, _LIGHT) or (isinstance(node.op, ops.Opaque) and node.op.is_light)

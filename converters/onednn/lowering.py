@@ -1,22 +1,28 @@
 """Rewrites that fit the integer graph to what TensorFlow's int8 kernels accept."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
+import tensorflow as tf
 
 from kquant import ops
-from kquant.converters.ir import IntLinear, Quantize, is_int8_conv
+from kquant.converters.ir import Dequantize, IntLinear, Quantize, is_int8_conv
 from kquant.converters.onednn.islands import form_islands
+from kquant.converters.onednn.portable import WindowPad, stored_zero_point
 from kquant.graph import Graph, Node, Tensor
 from kquant.numerics import MIDDLE_CODE
 
 _FAST_GROUP = 16
 """Narrower groups fall back to oneDNN's unoptimized kernel."""
 
+_LARGE_MAP = 256
+"""Positions."""
+
 
 def lower(graph: Graph, allow_signed: bool) -> Graph:
-    graph = rescale_sums_outside(graph)
-    return form_islands(store_signed(graph) if allow_signed else graph)
+    graph = rescale_sums_outside(sum_means_in_int8(graph))
+    return form_islands(pad_beforehand(store_signed(graph) if allow_signed else graph))
 
 
 def widen_groups(graph: Graph) -> Graph:
@@ -87,3 +93,48 @@ def store_signed(graph: Graph) -> Graph:
         if tensor.grid and tensor.grid.has_zero_point(MIDDLE_CODE) and name not in unsigned
     }
     return graph.rewritten({}, signed)
+
+
+def pad_beforehand(graph: Graph) -> Graph:
+    """A conv whose real zero is not code 0 gets its padding as a node of its own."""
+    replacements, tensors = {}, {}
+    for node in filter(lambda node: is_int8_conv(graph, node), graph.nodes):
+        x, window, name = graph.tensors[node.input], node.op.window, f"{node.output}_padded"
+        if not window.pads or not stored_zero_point(graph.grid(node.input), x.dtype).any():
+            continue
+        amounts = window.amounts(x.shape[1:3])
+        lengths = [n and amounts and n + sum(amounts[i]) for i, n in enumerate(x.shape[1:3])]
+        tensors[name] = replace(x, shape=(x.shape[0], *lengths, x.shape[3]))
+        conv = node.op.with_window(padding=((0, 0), (0, 0)))
+        replacements[node] = [
+            Node(node.name, WindowPad(window), node.inputs[:1], (name,)),
+            replace(node, op=conv, inputs=(name, *node.inputs[1:])),
+        ]
+    return graph.rewritten(replacements, tensors)
+
+
+def sum_means_in_int8(graph: Graph) -> Graph:
+    """The mean of a large map of codes is a depthwise conv of ones, which XLA cannot match."""
+    replacements, tensors = {}, {}
+    for node in graph.nodes:
+        dequantize = graph.producer(node.input, Dequantize)
+        x = graph.tensors[node.input]
+        if not (isinstance(node.op, ops.GlobalMean) and dequantize and len(x.shape) == 4):
+            continue
+        batch, height, width, channels = x.shape
+        if not (height and width and channels) or not _LARGE_MAP <= height * width < 2**22:
+            continue
+        ones = np.ones((height, width, 1, channels))
+        window = replace(ops.Window.pointwise(2), size=(height, width))
+        linear = ops.Linear("depthwise", ones.shape, window, channels)
+        scale = graph.grid(dequantize.input).scale / (height * width)
+        name, shape = f"{node.output}_mean", graph.tensors[node.output].shape
+        tensors[name] = Tensor((batch, 1, 1, channels))
+        reshape = ops.Move(partial(tf.reshape, shape=(-1, *shape[1:])), True, is_reshape=True)
+        replacements[node] = [
+            Node(
+                node.name, IntLinear.of(linear, ones, scale, 0 * scale), dequantize.inputs, (name,)
+            ),
+            Node(node.name, reshape, (name,), node.outputs),
+        ]
+    return graph.rewritten(replacements, tensors)

@@ -1,6 +1,8 @@
 """Any node of the integer graph as ordinary TensorFlow ops, which are right on every CPU."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -9,6 +11,17 @@ from kquant import float_ops, ops
 from kquant.converters.ir import Dequantize, IntLinear, Quantize
 from kquant.graph import Graph, Node
 from kquant.numerics import MAX_CODE, MIDDLE_CODE, Grid
+
+_ROUNDER = 1.5 * 2.0**23
+"""Adding it rounds a float, ties to even, and leaves the integer in the lowest bits.
+That is twice as fast as rounding and converting."""
+
+
+@dataclass(frozen=True)
+class WindowPad:
+    """A conv's padding, done beforehand because the kernel can only pad with code 0."""
+
+    window: ops.Window
 
 
 def emit(
@@ -26,6 +39,8 @@ def emit(
             return [_int_linear(graph, node, inputs, weights)]
         case ops.Pad() if grid:
             return [pad_codes(x, op.amounts, grid)]
+        case WindowPad() if grid:
+            return [pad_codes(x, padding_amounts(op.window, x), grid)]
         case ops.Pool(kind="max") if grid:
             return [max_pool(x, op.window)]
         case ops.Pool() if grid:
@@ -47,10 +62,11 @@ def centred(codes: tf.Tensor, grid: Grid) -> tf.Tensor:
 
 def quantize(x: tf.Tensor, grid: Grid, dtype: str) -> tf.Tensor:
     zero_point, lowest = stored_zero_point(grid, dtype), tf.as_dtype(dtype).min
-    steps = tf.math.rint(x * _shortest(1 / grid.scale))
+    steps = x * _shortest(1 / grid.scale)
     if zero_point.any():
         steps += _shortest(zero_point)
-    return tf.cast(tf.minimum(tf.maximum(steps, float(lowest)), lowest + MAX_CODE), dtype)
+    steps = tf.minimum(tf.maximum(steps, float(lowest)), lowest + MAX_CODE)
+    return tf.cast(tf.bitcast(steps + _ROUNDER, tf.int32), dtype)
 
 
 def pad_codes(x: tf.Tensor, amounts: ops.Amounts, grid: Grid) -> tf.Tensor:
@@ -61,9 +77,15 @@ def pad_codes(x: tf.Tensor, amounts: ops.Amounts, grid: Grid) -> tf.Tensor:
     return tf.pad(x - zero_point, paddings) + zero_point  # Wraps around and back.
 
 
+def padding_amounts(window: ops.Window, x: tf.Tensor) -> Any:
+    """The window's padding, as tensors where it depends on a size known only at run time."""
+    if (amounts := window.amounts(tuple(x.shape[1:3]))) is not None:
+        return amounts
+    total = tf.maximum(window.spans - ((tf.shape(x)[1:3] - 1) % window.strides + 1), 0)
+    return [(total[axis] // 2, total[axis] - total[axis] // 2) for axis in range(2)]
+
+
 def max_pool(x: tf.Tensor, window: ops.Window) -> tf.Tensor:
-    if window.size == (1, 1) and not window.pads:
-        return x[:, :: window.strides[0], :: window.strides[1]]
     padding = "SAME" if window.padding == "same" else [(0, 0), *window.padding, (0, 0)]
     return tf.nn.max_pool2d(x, window.size, window.strides, padding if window.pads else "VALID")
 
@@ -81,6 +103,10 @@ def _int_linear(
     x = centred(inputs[0], grid) if grid else inputs[0]
     if grid:  # Whole numbers, so the sums are as exact as the kernels' own.
         y = float_ops.linear(op.linear, x, kernel) * op.scale + op.bias
+    elif op.input_scale is not None:  # A pointwise layer on one vector a sample.
+        matrix = tf.reshape(kernel / op.input_scale * op.scale, (-1, len(op.scale)))
+        y = tf.nn.bias_add(tf.matmul(tf.reshape(x, (-1, matrix.shape[0])), matrix), op.bias)
+        y = tf.reshape(y, (-1, *output.shape[1:]))
     else:  # Grappler scales the weights once, and fuses the bias.
         y = tf.nn.bias_add(float_ops.linear(op.linear, x, kernel * op.scale), op.bias)
     if len(inputs) > 1:

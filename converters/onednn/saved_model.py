@@ -52,8 +52,14 @@ def read(path: Path) -> tuple[Interface, Runner]:
     require_kernels()
     module = tf.saved_model.load(str(path))
 
-    def run(inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
-        outputs = module.serve(pack(interface.input_nest, inputs))
-        return [y.numpy() for y in _flat_outputs(interface, outputs)]
+    # `serve` checks and converts its arguments in Python, which costs more than a small model.
+    function = module.serve.concrete_functions[0]
+    order = [tf.nest.flatten(nest) for nest in (interface.input_nest, interface.output_nest)]
+    places = np.argsort([index for index in order[1] if index is not None])
+
+    def run(inputs: Sequence[np.ndarray], keep_alive: Any = module) -> list[np.ndarray]:
+        arguments = [tf.constant(inputs[index]) for index in order[0]]
+        outputs = function.inference_fn.call_flat(*arguments, *function.captured_inputs)
+        return [outputs[place].numpy() for place in places]
 
     return interface, run

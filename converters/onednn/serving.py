@@ -14,6 +14,7 @@ from kquant.converters.onednn import kernels, portable
 from kquant.converters.onednn.fused import FusedPath, plain
 from kquant.converters.onednn.lowering import is_matmul, lower, widen_groups
 from kquant.converters.onednn.names import op_name
+from kquant.converters.passes.widen_stems import widen_stems
 from kquant.graph import Graph, Node
 
 Emit = Callable[[Node, Sequence[tf.Tensor]], list[tf.Tensor]]
@@ -32,7 +33,7 @@ def emit_model(graph: Graph, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
     ]
     kernel_nodes = [node for node in graph.nodes if _uses_kernel(graph, node)]
     is_narrow = all(np.abs(node.op.weights).max() <= _NARROW_WEIGHT for node in kernel_nodes)
-    graph = widen_groups(graph)
+    graph = widen_groups(widen_stems(graph))
     graph = _with_shared_functions(graph) if kernel_nodes else graph
     constants = {
         id(node.op.weights): tf.constant(_stored_weights(graph, node), tf.qint8, name="weights")
@@ -41,7 +42,12 @@ def emit_model(graph: Graph, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
     }
 
     def weights_of(node: Node) -> tf.Tensor | None:
-        return constants[id(node.op.weights)] if isinstance(node.op, IntLinear) else None
+        if not isinstance(node.op, IntLinear):
+            return None
+        if id(node.op.weights) in constants:
+            return constants[id(node.op.weights)]
+        # Lowering adds only kernels of ones, which need no storing.
+        return tf.bitcast(tf.ones(_stored_weights(graph, node).shape, tf.int8), tf.qint8)
 
     def fast_path() -> list[tf.Tensor]:
         lowered = lower(graph, allow_signed=not is_narrow)

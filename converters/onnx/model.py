@@ -12,8 +12,8 @@ from kquant.converters.onnx import linear, weightless
 from kquant.converters.onnx.builder import IR_VERSION, OPSET
 from kquant.converters.onnx.foreign import Foreign
 from kquant.converters.onnx.runtime import INTERFACE_KEY
-from kquant.converters.onnx.stem import widen_stems
 from kquant.converters.onnx.values import Real, Writer
+from kquant.converters.passes.widen_stems import widen_stems
 from kquant.graph import Graph
 from kquant.interface import Interface, Port
 

@@ -16,7 +16,7 @@ from scipy.optimize import brentq
 
 from kquant.graph import Graph
 from kquant.layers.fake_quantize import FakeQuantize
-from kquant.planner.cost import elements
+from kquant.planner.cost import positions
 
 MOST_HEADROOM = 2.0
 """A channel is never widened past this many times its tensor's widest."""
@@ -43,9 +43,9 @@ def channel_profiles(
         return profiles
     cost = np.concatenate(list(noise.values()))
     least = np.concatenate([shares[tensor] for tensor in noise])
-    positions = [elements(graph.tensors[tensor].shape[:-1]) for tensor in noise]
+    evidence = [positions(graph, tensor) for tensor in noise]
     sizes = [len(each) for each in noise.values()]
-    reluctance = np.maximum(cost, cost.max() * 1e-20) * np.repeat(positions, sizes) ** DOUBT
+    reluctance = np.maximum(cost, cost.max() * 1e-20) * np.repeat(evidence, sizes) ** DOUBT
 
     def widths(log_allowance: float) -> np.ndarray:
         return np.clip(np.sqrt(np.exp(log_allowance) / reluctance), least, MOST_HEADROOM)

@@ -5,7 +5,7 @@
 A pad in front needs no slot: it moves codes, and a pass folds it into the conv's padding.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -49,15 +49,13 @@ class Chain:
         return last if isinstance(last, ops.Activation) else None
 
 
-def find_chains(
-    graph: Graph, settings: Mapping[Node, Settings], too_small: Collection[Node]
-) -> list[Chain]:
+def find_chains(graph: Graph, settings: Mapping[Node, Settings]) -> list[Chain]:
     """The chain of every Linear node that has int8 weights, in the order that they end."""
     free = {node for node in graph.nodes if settings[node].mode != "float"}
     chains = []
     # Last first: where two convs meet in one add, the later one takes it.
     for node in reversed(graph.nodes):
-        if isinstance(node.op, ops.Linear) and node in free and node not in too_small:
+        if isinstance(node.op, ops.Linear) and node in free:
             chains.append(Chain.of(_match(graph, node, free, settings[node].mode)))
     ending_at = {chain.nodes[-1]: chain for chain in chains}
     return [ending_at[node] for node in graph.nodes if node in ending_at]

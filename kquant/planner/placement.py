@@ -1,7 +1,7 @@
 """Decides which nodes around the fused groups run on codes, and which tensors are only codes."""
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Literal
 
 from kquant import ops
@@ -9,7 +9,7 @@ from kquant.config import Settings
 from kquant.graph import Graph, Node
 from kquant.plan import Step
 from kquant.planner.chains import Chain
-from kquant.planner.cost import TOO_SMALL, elements
+from kquant.planner.cost import positions
 from kquant.targets import Target
 
 CARRIERS = (ops.Pad, ops.Pool, ops.Move, ops.Identity)
@@ -134,7 +134,7 @@ class Placement:
         output = chain.output
         if chain.summand or not self.target.has_float_outputs:
             stored = True
-        elif elements(self.graph.tensors[output].shape[:-1]) == 1 or chain.head.op.kind == "dense":
+        elif positions(self.graph, output) == 1 or chain.head.op.kind == "dense":
             stored = self._all_read_codes(output)
         else:  # A feature map is large: write it as bytes unless it is a final result.
             stored = chain.clip is not None or output in self._before_int8
@@ -166,7 +166,7 @@ class Placement:
             if chain and not chain.summand and not chain.clip and self.graph.sole_reader(tensor):
                 self.stored.discard(tensor)
 
-    def steps(self, too_small: Collection[Node]) -> tuple[Step, ...]:
+    def steps(self) -> tuple[Step, ...]:
         """Every node in exactly one step. A chain runs where its last node stood."""
         position = {node: index for index, node in enumerate(self.graph.nodes)}
         steps = []
@@ -175,8 +175,7 @@ class Placement:
             if chain is None and node in self.on_codes:
                 steps.append(Step((position[node],), "static"))
             elif chain is None:
-                reason = TOO_SMALL if node in too_small else self._why_float(node)
-                steps.append(Step((position[node],), "float", reason))
+                steps.append(Step((position[node],), "float", self._why_float(node)))
             elif node is chain.nodes[-1]:
                 chosen = self.settings[chain.head]
                 mode = "weights_only" if chain.head.op.kind == "embedding" else chosen.mode

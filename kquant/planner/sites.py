@@ -24,7 +24,8 @@ def choose_sites(placement: Placement, channel_scales: bool) -> tuple[Site, ...]
             or "uniform" in demands[tensor]
             or graph.tensors[tensor].shape[-1:] in ((None,), ())
         )
-        site = Site(tensor, role, _bounds(graph, tensor), _zero_point(demands[tensor]), uniform)
+        zero_point = _zero_point(graph, tensor, demands[tensor])
+        site = Site(tensor, role, _bounds(graph, tensor), zero_point, uniform)
         if role == "shared" and not uniform and "summed" not in demands[tensor]:
             site = replace(site, pixels=_pixels(graph, tensor))
         sites[tensor] = site
@@ -81,11 +82,13 @@ def _demands_on_sources(placement: Placement) -> dict[str, set[Demand]]:
     return demands
 
 
-def _zero_point(demands: set[Demand]) -> ZeroPoint:
+def _zero_point(graph: Graph, tensor: str, demands: set[Demand]) -> ZeroPoint:
     if "padded" not in demands:
         return "channel"
-    # Kernels pad with code 0, which is a real zero in int8; but they only sum uint8.
-    return "tensor" if "summed" in demands else "middle"
+    # Kernels pad with code 0, which is a real zero in int8. But they only sum uint8, and a swish
+    # would waste half of int8; those tensors get a free zero point, and are padded beforehand.
+    is_lopsided = graph.producer(tensor, ops.Activation) is not None
+    return "tensor" if "summed" in demands or is_lopsided else "middle"
 
 
 def _bounds(graph: Graph, tensor: str) -> tuple[float | None, float | None]:

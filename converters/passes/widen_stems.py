@@ -1,7 +1,8 @@
-"""Fits a strided conv on an image's three channels to ONNX Runtime's fast kernel.
+"""Fits a strided conv on an image's three channels to kernels that take channels in fours.
 
-That kernel takes channels in fours. Four pixels side by side are one pixel of twelve channels
-in memory, and the conv computes the outputs that start in such a pixel as channels too.
+oneDNN's and ONNX Runtime's do, so those two exports run this pass. Four pixels side by side are
+one pixel of twelve channels in memory, and the conv computes the outputs that start in such a
+pixel as channels too.
 """
 
 from dataclasses import replace
