@@ -27,7 +27,11 @@ def freeze(simulation: Simulation, waive: bool = False) -> Graph:
         waive: Skip the roundings that the cost rule waives. Only oneDNN exports do.
     """
     freezer = _Freezer(simulation, waive)
-    for tensor in simulation.graph.inputs:
+    for tensor, seen in zip(simulation.graph.inputs, simulation.input_ranges, strict=True):
+        declared = freezer.tensors[tensor]
+        if seen.has_seen_data and not declared.is_static:
+            usual = (declared.shape[0], *map(int, seen.seen_shape.numpy()[1:]))
+            freezer.tensors[tensor] = replace(declared, usual_shape=usual)
         freezer.define(tensor, tensor)
     for step, layer in simulation.steps:
         if isinstance(layer, QuantizedGroup):
@@ -173,7 +177,7 @@ def _frozen_op(name: str, call: Call) -> Any:
             return call(inputs)
 
     op = call.op if isinstance(call.op, ops.Opaque) else ops.Opaque("kept in float")
-    return replace(op, function=function)
+    return replace(op, function=function, has_weights=bool(weights))
 
 
 def _check_finite(name: str, *arrays: np.ndarray) -> None:

@@ -18,12 +18,14 @@ class Tensor:
     Attributes:
         grid: Set when the tensor holds uint8 codes.
         observed: A grid that would fit this float tensor, for runtimes that want it in int8.
+        usual_shape: For an input of unknown size, the size that calibration or training saw.
     """
 
     shape: Shape
     dtype: str = "float32"
     grid: Grid | None = None
     observed: Grid | None = None
+    usual_shape: Shape | None = None
 
     @property
     def channels(self) -> int:

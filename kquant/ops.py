@@ -178,8 +178,10 @@ class Opaque:
         is_light: Bound by memory traffic, so it is worth compiling with its neighbours.
         function: In the integer graph: TensorFlow ops with the weights frozen in, which take
             one argument for each input and return a list of outputs.
+        has_weights: Whether `function` holds any.
     """
 
     reason: str
     is_light: bool = False
     function: Callable[..., list[Any]] | None = None
+    has_weights: bool = False

@@ -6,8 +6,10 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from kquant import ops
+from kquant.graph import Node
+from kquant.layers.simulation import Simulation
 from kquant.model import QuantizedModel, require_quantized
-from kquant.planner.cost import TOO_SMALL, multiply_accumulates
+from kquant.planner.cost import TOO_SMALL, multiply_accumulates, positions
 from kquant.terminal import printable, table
 
 COLLAPSE_SQNR = 6.0
@@ -82,10 +84,19 @@ def summary(qmodel: QuantizedModel) -> Summary:
         if is_group:
             fusions["+".join(label for label in labels if label != "Identity")] += 1
         for node, label in zip(nodes, labels, strict=True):
-            work = multiply_accumulates(simulation.graph, node)
+            work = _work(simulation, node)
             group = nodes[-1].name if is_group else ""
             rows.append(Row(node.name, label, group, precision, reason, work))
     return Summary(tuple(rows), dict(fusions))
+
+
+def _work(simulation: Simulation, node: Node) -> int:
+    """Multiply-accumulates. Kernels inside an opaque layer count once for each output position."""
+    call = simulation.calls[node]
+    if isinstance(node.op, ops.Opaque) and not node.op.is_light:
+        kernels = (v for v in call.variables if "kernel" in v.name)
+        return sum(math.prod(v.shape) for v in kernels) * positions(simulation.graph, node.output)
+    return multiply_accumulates(simulation.graph, node)
 
 
 def _label(op: Any, layer: Any) -> str:

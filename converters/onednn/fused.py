@@ -26,8 +26,10 @@ _WORTH_COMPILING = 2048
 class FusedPath:
     """Emits nodes. Codes stay in the kernels' own dtypes until an ordinary op reads them."""
 
-    def __init__(self, graph: Graph, weights_of: Callable[[Node], tf.Tensor]) -> None:
-        self.graph, self.weights_of = graph, weights_of
+    def __init__(
+        self, graph: Graph, weights_of: Callable[[Node], tf.Tensor], compiles: bool
+    ) -> None:
+        self.graph, self.weights_of, self.compiles = graph, weights_of, compiles
         self.owners = owners(graph)
         self.batch_of = _batch_sources(graph)
 
@@ -65,12 +67,10 @@ class FusedPath:
                 values.update(zip(node.outputs, results, strict=True))
             return [values[tensor] for tensor in island.outputs]
 
-        # XLA compiles for each new shape, so sizes that vary would never stop compiling.
-        types = [graph.tensors[tensor] for tensor in (*island.inputs, *island.outputs)]
-        if len(nodes) > 1 or isinstance(nodes[0].op, Quantize):
-            is_static = all(tensor.is_static for tensor in types)
-            if is_static and max(elements(t.shape) for t in types) >= _WORTH_COMPILING:
-                run = traced(run, jit_compile=True)
+        shapes = [x.shape for x in inputs] + [graph.tensors[y].shape for y in island.outputs]
+        is_worth_it = max(map(elements, shapes)) >= _WORTH_COMPILING
+        if self.compiles and is_worth_it and (len(nodes) > 1 or not _is_one_op(nodes[0])):
+            run = traced(run, jit_compile=True)
         return run(*map(plain, inputs))
 
     def _factors(self, node: Node, x: tf.Tensor) -> tuple[np.ndarray, np.ndarray]:
@@ -177,6 +177,10 @@ def _batch_sources(graph: Graph) -> dict[str, str]:
             keeps = len(inherited) == 1 and not _may_change_batch(graph, node)
             sources.update({y: sources[node.input] if keeps else y for y in node.outputs})
     return sources
+
+
+def _is_one_op(node: Node) -> bool:
+    return isinstance(node.op, ops.Add | ops.Multiply | ops.Move)
 
 
 def _may_change_batch(graph: Graph, node: Node) -> bool:

@@ -18,6 +18,7 @@ from kquant.converters.passes.widen_stems import widen_stems
 from kquant.graph import Graph, Node
 
 Emit = Callable[[Node, Sequence[tf.Tensor]], list[tf.Tensor]]
+Path = Callable[[], list[tf.Tensor]]
 
 _NARROW_WEIGHT = 64
 """With weights no larger, and uint8 inputs, sums are exact without VNNI too."""
@@ -49,9 +50,28 @@ def emit_model(graph: Graph, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
         # Lowering adds only kernels of ones, which need no storing.
         return tf.bitcast(tf.ones(_stored_weights(graph, node).shape, tf.int8), tf.qint8)
 
+    lowered = lower(graph, allow_signed=not is_narrow)
+
+    def fused_path(inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+        def run() -> list[tf.Tensor]:
+            has_fixed_size = all(None not in x.shape[1:] for x in inputs)
+            return _run(lowered, inputs, FusedPath(lowered, weights_of, has_fixed_size).emit)
+
+        return _on_one_thread(run) if kernel_nodes else run()
+
     def fast_path() -> list[tf.Tensor]:
-        lowered = lower(graph, allow_signed=not is_narrow)
-        return _run(lowered, inputs, FusedPath(lowered, weights_of).emit)
+        """XLA compiles anew for each size, so of unknown sizes only the usual one is compiled."""
+        usual = [
+            (x, graph.tensors[t].usual_shape) for x, t in zip(inputs, graph.inputs, strict=True)
+        ]
+        matches = [tf.reduce_all(tf.shape(x)[1:] == shape[1:]) for x, shape in usual if shape]
+        if not matches:
+            return fused_path(inputs)
+        return _choose(
+            matches,
+            lambda: fused_path([tf.ensure_shape(x, shape or x.shape) for x, shape in usual]),
+            lambda: fused_path(inputs),
+        )
 
     def portable_path() -> list[tf.Tensor]:
         return _run(graph, inputs, lambda node, x: portable.emit(graph, node, x, weights_of(node)))
@@ -60,8 +80,11 @@ def emit_model(graph: Graph, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
         return fast_path()
     # The kernels also mislabel the result of an empty batch.
     usable = [tf.size(x) > 0 for x in inputs] + ([] if is_narrow else [kernels.sums_are_exact()])
-    outputs = tf.cond(tf.reduce_all(usable), lambda: _on_one_thread(fast_path), portable_path)
-    return tf.nest.flatten(outputs)
+    return _choose(usable, fast_path, portable_path)
+
+
+def _choose(conditions: list[tf.Tensor], if_all: Path, otherwise: Path) -> list[tf.Tensor]:
+    return tf.nest.flatten(tf.cond(tf.reduce_all(conditions), if_all, otherwise))
 
 
 def _uses_kernel(graph: Graph, node: Node) -> bool:
@@ -83,7 +106,7 @@ def _with_shared_functions(graph: Graph) -> Graph:
     shared = {
         node: [replace(node, op=replace(node.op, function=traced(node.op.function)))]
         for node in graph.nodes
-        if isinstance(node.op, ops.Opaque) and not node.op.is_light
+        if isinstance(node.op, ops.Opaque) and node.op.has_weights and not node.op.is_light
     }
     return graph.rewritten(shared)
 
@@ -102,7 +125,7 @@ def _run(graph: Graph, inputs: Sequence[tf.Tensor], emit: Emit) -> list[tf.Tenso
     return [plain(values[tensor]) for tensor in graph.outputs]
 
 
-def _on_one_thread(path: Callable[[], list[tf.Tensor]]) -> list[tf.Tensor]:
+def _on_one_thread(path: Path) -> list[tf.Tensor]:
     """Run the ops in order on the calling thread; each kernel still uses every core.
 
     That saves a hand-over between threads for each op, and keeps the kernels' caches warm.

@@ -28,7 +28,9 @@ def is_stock(layer: Any, *classes: type[keras.Layer]) -> bool:
 
 def linear_stages(layer: Any, x: Tensor, y: Tensor) -> list[Stage] | None:
     """The nodes of a conv, dense or embedding layer, without its activation."""
-    if is_stock(layer, layers.Embedding):
+    if is_stock(layer, layers.Embedding, layers.ReversibleEmbedding) and len(y.shape) > len(
+        x.shape
+    ):
         op = ops.Linear("embedding", (layer.output_dim, layer.input_dim))
         return [(LinearCall(op, layer, lambda: tf.transpose(layer.embeddings)), y)]
     if x.dtype != "float32":

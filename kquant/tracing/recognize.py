@@ -38,6 +38,7 @@ _LIGHT = {
     *POINTWISE,
     *("PReLU", "Average", "Softmax", "Cast", "Where", "Mean", "Sum", "Variance"),
     *("LayerNormalization", "GroupNormalization", "RMSNormalization", "UnitNormalization"),
+    *("Einsum", "Matmul", "DotProductAttention"),
 }
 
 
@@ -97,7 +98,9 @@ def opaque_call(call: RecordedCall, reason: str | None) -> KerasCall:
     name = stock_name(call.operation)
     kind = call.operation.activation if name == "Activation" else type(call.operation)
     reason = reason or obstacle(call) or f"no int8 kernel for {getattr(kind, '__name__', name)}"
-    is_light = name in _LIGHT and tensor_type(call.outputs[0]).dtype == "float32"
+    constants = (a for a in keras.tree.flatten(call.args) if not isinstance(a, keras.KerasTensor))
+    has_matrix = any(len(getattr(constant, "shape", ())) > 1 for constant in constants)
+    is_light = name in _LIGHT and not has_matrix and tensor_type(call.outputs[0]).dtype == "float32"
     return keras_call(call, ops.Opaque(reason, is_light), masked=True)
 
 
