@@ -37,26 +37,26 @@ class BatchNormCall(AffineCall):
     def train(
         self,
         frozen: tf.Tensor,
-        live_input: Callable[[], tf.Tensor],
+        x: tf.Tensor,
         frozen_output: Callable[[], tf.Tensor],
+        bias: tf.Tensor | float = 0.0,
     ) -> tf.Tensor:
-        """Normalize `live_input()` and update the statistics; or, if frozen, skip all that."""
+        """Normalize `x + bias` and update the statistics; or, if frozen, skip all that.
+
+        The bias cancels in the result, so only the moving mean needs it.
+        """
         layer = self.layer
-        moving = (
-            tf.convert_to_tensor(layer.moving_mean),
-            tf.convert_to_tensor(layer.moving_variance),
-        )
-        gamma, beta = _gamma_and_beta(layer)
-        if layer.synchronized:  # Replicas cannot exchange statistics inside a branch.
-            live = _synchronized(live_input(), gamma, beta, layer.epsilon)
-            y, *batch = tf.cond(frozen, lambda: (frozen_output(), *moving), lambda: live)
-        else:
-            y, *batch = tf.cond(
-                frozen,
-                lambda: (frozen_output(), *moving),
-                lambda: _fused(live_input(), gamma, beta, layer.epsilon),
-            )
         variables = layer.moving_mean, layer.moving_variance
+        moving = [tf.convert_to_tensor(variable) for variable in variables]
+        operands = x, *_gamma_and_beta(layer), layer.epsilon
+        # Replicas cannot exchange statistics inside a branch.
+        synchronized = _synchronized(*operands) if layer.synchronized else None
+
+        def live() -> Sequence[tf.Tensor]:
+            y, mean, variance = synchronized or _fused(*operands)
+            return y, mean + bias, variance
+
+        y, *batch = tf.cond(frozen, lambda: (frozen_output(), *moving), live)
         for variable, old, new in zip(variables, moving, batch, strict=True):
             variable.assign(old + (1 - layer.momentum) * (tf.stop_gradient(new) - old))
         return y
@@ -75,6 +75,7 @@ def _fused(x: tf.Tensor, gamma: tf.Tensor, beta: tf.Tensor, epsilon: float) -> S
         x=maps, scale=gamma, offset=beta, mean=[], variance=[], epsilon=epsilon
     )
     count = tf.cast(tf.size(x) // x.shape[-1], tf.float32)
+    # The kernel applies Bessel's correction; Keras does not.
     biased = (
         variance * (count - 1) / count
     )  # The kernel applies Bessel's correction; Keras does not.

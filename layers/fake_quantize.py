@@ -1,6 +1,6 @@
 """The activation quantizer."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import keras
@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from kquant.layers import ranges
 from kquant.layers.rounding import maybe_compiled, snap
-from kquant.layers.state import StatefulLayer, is_set, widest_of_replicas
+from kquant.layers.state import StatefulLayer, is_replicated, is_set, widest_of_replicas
 from kquant.numerics import MAX_CODE, Grid
 from kquant.plan import Site
 
@@ -99,13 +99,15 @@ class FakeQuantize(StatefulLayer):
             x += self.shift
         elif training and self.trainable:
             self._follow(tf.stop_gradient(x), compile)
-            self.clipped.assign(self.clipping_rate(x[:1]))  # One sample is cheap, and enough.
         if not self.site.rounds:
             return inputs
-        log_gain = None
+        scale, (low, high), log_gain = self.scale, self.limits(), None
+        if training:  # One sample is cheap, and enough to log.
+            rate = maybe_compiled(ranges.clipping_rate, compile)
+            self.clipped.assign(rate(self.site.bounds, tf.stop_gradient(x[:1]), scale, low, high))
         if training and self.learn_step:
             log_gain = self.log_gain * (1 - self.frozen)
-        return tf.cast(snap(x, self.scale, *self.limits(), log_gain, compile), inputs.dtype)
+        return tf.cast(snap(x, scale, low, high, log_gain, compile), inputs.dtype)
 
     def limits(self) -> tuple[tf.Tensor, tf.Tensor]:
         """The lowest and highest value of each channel that the grid holds."""
@@ -126,12 +128,16 @@ class FakeQuantize(StatefulLayer):
         return ranges.shares([(member.site, member.ranges.value) for member in self.family.members])
 
     def refit(self, profile: tf.Tensor | None = None, evidence: float = MEASURED) -> None:
-        """Set the grid from the ranges. A family's first member goes first, with the profile."""
-        root = self.family.members[0]
-        if profile is not None:
-            root.profile.assign(profile)
-        log_gain = self.log_gain.value if self.learn_step else 0.0
-        step, zero_point = ranges.fit(self.site, self.ranges.value, root.profile.value, log_gain)
+        """Set the grid from the ranges, and the family's profile if one is given."""
+        profile = self.family.members[0].profile.value if profile is None else profile
+        grid = ranges.fit(self.site, self.ranges.value, profile, self._log_gain())
+        self._assign(profile, *grid, evidence)
+
+    def _log_gain(self) -> tf.Tensor:
+        return tf.convert_to_tensor(self.log_gain if self.learn_step else 0.0)
+
+    def _assign(self, profile: Any, step: Any, zero_point: Any, evidence: float = MEASURED) -> None:
+        self.family.members[0].profile.assign(profile)
         self.step.assign(step)
         self.zero_point.assign(zero_point)
         self.evidence.assign(evidence)
@@ -140,36 +146,32 @@ class FakeQuantize(StatefulLayer):
         """Move the ranges toward this batch's, unless they are frozen."""
         measured = tf.equal(self.evidence.value, MEASURED)
         moves = ~(is_set(self.frozen) & measured)
-        measure = maybe_compiled(ranges.extremes, compile)
-        seen = tf.cond(
-            moves, lambda: measure(x, self.channels), lambda: tf.zeros(self.ranges.shape)
-        )
-        seen = widest_of_replicas(seen)
 
-        def update() -> None:
-            target = ranges.bounded(self.site, seen)
-            moved = ranges.followed(self.ranges.value, target)
-            self.ranges.assign(tf.where(measured, moved, target))
-            self.refit(self._widened(measured) if self.family.members[0] is self else None)
+        def measure() -> tf.Tensor:
+            return widest_of_replicas(maybe_compiled(ranges.extremes, compile)(x, self.channels))
 
-        # One overflowing batch, as happens in float16, must not poison the ranges.
-        tf.cond(moves & tf.reduce_all(tf.math.is_finite(seen)), update, lambda: None)
+        def update(seen: tf.Tensor) -> None:
+            root = self.family.members[0]
+            members = self.family.members if root is self else [self]
+            # Sites that differ only in name share one compiled function.
+            sites = tuple(replace(member.site, tensor="", follows=None) for member in members)
+            state = [tf.convert_to_tensor(member.ranges) for member in members]
+            profile = tf.convert_to_tensor(root.profile)
+            moved, *grid = maybe_compiled(ranges.advance, compile=True)(
+                sites, state, seen, measured, profile, root is self, self._log_gain()
+            )
+            self.ranges.assign(moved)
+            self._assign(*grid)
 
-    def _widened(self, measured: tf.Tensor) -> tf.Tensor:
-        """Batches say little about a quiet channel's peaks, so training never narrows a share.
-
-        With only one batch to go by, a share starts halfway between its own and 1.
-        """
-        shares = self.shares()
-        return tf.where(measured, tf.maximum(self.profile, shares), tf.sqrt(shares))
+        if is_replicated():  # Replicas cannot exchange values inside a branch.
+            seen = measure()
+            tf.cond(moves, lambda: update(seen), lambda: None)
+        else:
+            tf.cond(moves, lambda: update(measure()), lambda: None)
 
     def clipping_rate(self, x: tf.Tensor) -> tf.Tensor:
-        """The share of `x` that lies beyond the grid, other than where an activation is flat."""
-        low, high = self.limits()
-        floor, ceiling = self.site.bounds
-        x = tf.clip_by_value(x, -np.inf if floor is None else floor, ceiling or np.inf)
-        beyond = (x < low - self.scale / 2) | (x > high + self.scale / 2)
-        return tf.reduce_mean(tf.cast(beyond, tf.float32))
+        """See `ranges.clipping_rate`."""
+        return ranges.clipping_rate(self.site.bounds, x, self.scale, *self.limits())
 
     def compute_output_shape(self, input_shape: Any) -> Any:
         return input_shape

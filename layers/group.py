@@ -104,20 +104,18 @@ class QuantizedGroup(StepLayer):
         if self.linear.op.kind == "embedding":
             return self.linear.apply(x, kernel, training)
         bias, affines = self.raw_bias(kernel), self.affines
-        scale, offset = _composed(affines)
-        folded_bias = bias * scale + offset
         norm = next((call for call in affines if isinstance(call, BatchNormCall)), None)
         if norm is None or not norm.is_live(training):
+            scale, offset = _composed(affines)
             y = self.linear.apply(x, kernel * scale if affines else kernel, training)
-            return tf.nn.bias_add(y, folded_bias)
+            return tf.nn.bias_add(y, bias * scale + offset)
         frozen, at = is_set(self.norm_frozen), affines.index(norm)
-        before, after = affines[:at], affines[at + 1 :]
-        (scale_before, offset_before), (norm_scale, norm_offset) = map(_composed, (before, [norm]))
-        bias = bias * scale_before + offset_before
-        factor = scale_before * tf.where(frozen, norm_scale, 1.0)
-        y = self.linear.apply(x, kernel * factor, training)
-        y = tf.nn.bias_add(y, tf.where(frozen, bias * norm_scale + norm_offset, bias))
-        return _run(after, norm.train(frozen, lambda: y, lambda: y), training)
+        scale, offset = _composed(affines[:at])
+        bias = bias * scale + offset
+        norm_scale, norm_offset = norm.factors()
+        y = self.linear.apply(x, kernel * (scale * tf.where(frozen, norm_scale, 1.0)), training)
+        y = norm.train(frozen, y, lambda: tf.nn.bias_add(y, bias * norm_scale + norm_offset), bias)
+        return _run(affines[at + 1 :], y, training)
 
     def finish(self, y: tf.Tensor, summand: Sequence[tf.Tensor], training: Any) -> tf.Tensor:
         """Dropout, the residual add and the relu."""

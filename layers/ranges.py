@@ -28,17 +28,56 @@ def extremes(x: tf.Tensor, channels: int) -> tf.Tensor:
 
 def bounded(site: Site, ranges: tf.Tensor) -> tf.Tensor:
     """`ranges` widened to include zero, and cut to what the site's activation can use."""
-    floor, ceiling = site.bounds
-    low = tf.clip_by_value(ranges[0], tf.float32.min if floor is None else floor, 0.0)
-    high = tf.clip_by_value(ranges[1], 0.0, tf.float32.max if ceiling is None else ceiling)
-    return tf.stack([low, high])
+    floor, ceiling = _finite(site.bounds)
+    return tf.stack(
+        [tf.clip_by_value(ranges[0], floor, 0), tf.clip_by_value(ranges[1], 0, ceiling)]
+    )
 
 
-def followed(ranges: tf.Tensor, seen: tf.Tensor) -> tf.Tensor:
-    """One step of a moving average toward the ranges `seen` in a batch."""
-    far_too_wide = 4 * tf.reduce_max(tf.abs(seen)) < tf.reduce_max(tf.abs(ranges))
-    rate = tf.where((tf.abs(seen) > tf.abs(ranges)) | far_too_wide, FAST, SLOW)
-    return ranges + rate * (seen - ranges)
+def advance(
+    sites: Sequence[Site],
+    ranges: Sequence[tf.Tensor],
+    seen: tf.Tensor,
+    measured: tf.Tensor,
+    profile: tf.Tensor,
+    leads: bool,
+    log_gain: tf.Tensor,
+) -> tuple[tf.Tensor, ...]:
+    """One training step of the first site: its new ranges, profile, step and zero points.
+
+    Args:
+        sites, ranges: Its own, and if it `leads` a family, those of the other members.
+        seen: The extremes of the batch.
+        measured: Whether its ranges come from data already.
+    """
+    # One overflowing batch, as happens in float16, must not poison the ranges.
+    seen = bounded(sites[0], tf.where(tf.math.is_finite(seen), seen, ranges[0]))
+    far_too_wide = 4 * tf.reduce_max(tf.abs(seen)) < tf.reduce_max(tf.abs(ranges[0]))
+    rate = tf.where((tf.abs(seen) > tf.abs(ranges[0])) | far_too_wide, FAST, SLOW)
+    moved = tf.where(measured, ranges[0] + rate * (seen - ranges[0]), seen)
+    if leads:
+        # Batches say little about a quiet channel's peaks, so training never narrows a share.
+        # With only one batch to go by, a share starts halfway between its own and 1.
+        needed = shares(list(zip(sites, [moved, *ranges[1:]], strict=True)))
+        profile = tf.where(measured, tf.maximum(profile, needed), tf.sqrt(needed))
+    return moved, profile, *fit(sites[0], moved, profile, log_gain)
+
+
+def clipping_rate(
+    bounds: tuple[float | None, float | None],
+    x: tf.Tensor,
+    scale: tf.Tensor,
+    low: tf.Tensor,
+    high: tf.Tensor,
+) -> tf.Tensor:
+    """The share of `x` that lies beyond its grid, other than where an activation is flat."""
+    x = tf.clip_by_value(x, *_finite(bounds))
+    return tf.reduce_mean(tf.cast((x < low - scale / 2) | (x > high + scale / 2), tf.float32))
+
+
+def _finite(bounds: tuple[float | None, float | None]) -> tuple[float, float]:
+    floor, ceiling = bounds
+    return tf.float32.min if floor is None else floor, ceiling or tf.float32.max
 
 
 def shares(members: Sequence[tuple[Site, tf.Tensor]]) -> tf.Tensor:

@@ -27,10 +27,14 @@ def is_set(flag: keras.Variable) -> tf.Tensor:
     return tf.convert_to_tensor(flag) > 0
 
 
+def is_replicated() -> bool:
+    context = tf.distribute.get_replica_context()
+    return context is not None and context.num_replicas_in_sync > 1
+
+
 def widest_of_replicas(ranges: tf.Tensor) -> tf.Tensor:
     """The lowest lows and highest highs that any replica saw."""
-    context = tf.distribute.get_replica_context()
-    if context is None or context.num_replicas_in_sync == 1:
+    if not is_replicated():
         return ranges
-    every = context.all_gather(ranges[None], axis=0)
+    every = tf.distribute.get_replica_context().all_gather(ranges[None], axis=0)
     return tf.stack([tf.reduce_min(every[:, 0], 0), tf.reduce_max(every[:, 1], 0)])

@@ -46,7 +46,7 @@ class StepLayer(StatefulLayer):
         (call,) = self.contents.calls
         if isinstance(call, BatchNormCall) and call.is_live(training):
             x = tf.cast(inputs[0], tf.float32)
-            return [call.train(is_set(self.norm_frozen), lambda: x, lambda: call([x])[0])]
+            return [call.train(is_set(self.norm_frozen), x, lambda: call([x])[0])]
         return call(inputs, training)
 
     def compute_mask(self, inputs: Any, previous_mask: Any) -> None:
