@@ -76,9 +76,7 @@ def _fused(x: tf.Tensor, gamma: tf.Tensor, beta: tf.Tensor, epsilon: float) -> S
     )
     count = tf.cast(tf.size(x) // x.shape[-1], tf.float32)
     # The kernel applies Bessel's correction; Keras does not.
-    biased = (
-        variance * (count - 1) / count
-    )  # The kernel applies Bessel's correction; Keras does not.
+    biased = variance * (count - 1) / count
     return y if maps is x else tf.reshape(y, tf.shape(x)), mean, biased
 
 

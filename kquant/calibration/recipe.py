@@ -44,7 +44,7 @@ class Recipe:
             headroom = np.min(widths / root.shares().numpy())
             for member in root.family.members:
                 member.reset(member.ranges * headroom)
-                member.refit(widths / widths.max())
+                member.refit(tf.constant(widths / widths.max(), tf.float32))
         if self.calibrator == "minmax":
             return
         for tensor, histogram in statistics.histograms.items():

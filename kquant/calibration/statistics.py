@@ -15,7 +15,8 @@ from kquant.graph import Graph
 from kquant.layers import ranges
 from kquant.layers.group import QuantizedGroup
 from kquant.layers.simulation import Simulation
-from kquant.planner.cost import elements
+from kquant.plan import Site
+from kquant.planner.cost import elements, positions
 
 _BATCH_ELEMENTS = 1 << 23
 """The most elements in a batch's largest tensor."""
@@ -38,12 +39,20 @@ def compiled(simulation: Simulation, function: Callable[..., Any]) -> Callable[[
     return lambda batch: concrete([tf.constant(array) for array in batch])
 
 
+def _may_clip(simulation: Simulation, site: Site) -> bool:
+    calibrator = simulation.config.calibrator
+    if calibrator == "auto" and positions(simulation.graph, site.tensor) == 1:
+        return False  # One value a channel and sample says too little about the tail.
+    # Other runtimes round a conv's result before its residual is added.
+    return calibrator != "minmax" and (site.role != "observed" or site.follows is not None)
+
+
 class Statistics:
     """Memory does not grow with the data.
 
     Attributes:
         ranges: The exact lows and highs of each site, by tensor.
-        histograms: Of the sites that are rounded, unless the calibrator is min/max.
+        histograms: Of the sites that a calibrator may clip.
         sensitivities: See `kquant.calibration.sensitivity`; filled in by the search.
         moments: Of each group's input, if rounding or bias correction will use them.
     """
@@ -56,7 +65,7 @@ class Statistics:
         self.histograms = {
             tensor: Histogram(quantizer.channels)
             for tensor, quantizer in self._quantizers.items()
-            if config.calibrator != "minmax" and quantizer.site.role != "observed"
+            if _may_clip(simulation, quantizer.site)
         }
         self.moments: dict[QuantizedGroup, Moments] = {
             group: Moments(group.linear.op)
