@@ -1,8 +1,9 @@
 PYTHON ?= python3
 VENV ?= .venv
+INC_VENV ?= .venv-inc
 BIN = $(VENV)/bin
 
-.PHONY: demo test lint sweep
+.PHONY: demo test lint sweep benchmark accuracy neural-compressor
 
 demo: $(VENV)/demo.stamp
 	$(BIN)/python examples/demo.py
@@ -17,6 +18,21 @@ lint: $(VENV)/test.stamp
 
 sweep: $(VENV)/benchmark.stamp
 	$(BIN)/python -m pytest -m sweep
+
+benchmark: $(VENV)/benchmark.stamp neural-compressor
+	INC_VENV=$(INC_VENV) $(BIN)/python benchmarks/speed.py $(ARGS)
+
+accuracy: $(VENV)/benchmark.stamp neural-compressor
+	$(if $(IMAGES),,$(error Set IMAGES to a folder that has calibration/ and evaluation/))
+	INC_VENV=$(INC_VENV) $(BIN)/python benchmarks/accuracy.py "$(IMAGES)" $(ARGS)
+
+neural-compressor: $(INC_VENV)/installed
+
+# Neural Compressor needs an old setuptools, so it has an environment of its own.
+$(INC_VENV)/installed:
+	$(PYTHON) -m venv $(INC_VENV)
+	$(INC_VENV)/bin/python -m pip install --quiet neural-compressor-tf tensorflow "setuptools<80"
+	touch $@
 
 # Each stamp stands for one extra, installed in the virtual environment.
 $(VENV)/%.stamp: pyproject.toml
