@@ -13,7 +13,7 @@ from kquant.plan import Site
 FAST, SLOW = 0.2, 0.01
 """How far a range moves toward a batch's. Clipping hurts more than slack, so it grows fast."""
 
-NARROWEST = 2.0**-10
+NARROWEST = 2.0**-16
 """The least width of a channel, as a share of the widest one's."""
 
 DEAD_WIDTH = 1e-3

@@ -14,6 +14,7 @@ from collections.abc import Mapping
 import numpy as np
 from scipy.optimize import brentq
 
+from kquant import ops
 from kquant.graph import Graph
 from kquant.layers.fake_quantize import FakeQuantize
 from kquant.planner.cost import positions
@@ -33,22 +34,24 @@ def channel_profiles(
 ) -> dict[str, np.ndarray]:
     """Each family's widths as shares of its widest range, by its first member's tensor."""
     roots = {tensor: q for tensor, q in quantizers.items() if q.family.members[0] is q}
-    if math.isinf(slack):
-        return {tensor: np.ones(root.channels, np.float32) for tensor, root in roots.items()}
     shares = {tensor: root.shares().numpy() for tensor, root in roots.items()}
-    profiles = {tensor: np.sqrt(share) for tensor, share in shares.items()}
+    widest = {tensor: _widest_of_branch(graph, tensor, share) for tensor, share in shares.items()}
+    if math.isinf(slack):
+        return widest
+    profiles = {tensor: np.sqrt(share * widest[tensor]) for tensor, share in shares.items()}
     noise = {t: _noise_at_widest(root, sensitivities) for t, root in roots.items()}
     noise = {tensor: each for tensor, each in noise.items() if each.any()}
     if not noise:
         return profiles
     cost = np.concatenate(list(noise.values()))
     least = np.concatenate([shares[tensor] for tensor in noise])
+    most = np.concatenate([widest[tensor] for tensor in noise]) * MOST_HEADROOM
     evidence = [positions(graph, tensor) for tensor in noise]
     sizes = [len(each) for each in noise.values()]
     reluctance = np.maximum(cost, cost.max() * 1e-20) * np.repeat(evidence, sizes) ** DOUBT
 
     def widths(log_allowance: float) -> np.ndarray:
-        return np.clip(np.sqrt(np.exp(log_allowance) / reluctance), least, MOST_HEADROOM)
+        return np.clip(np.sqrt(np.exp(log_allowance) / reluctance), least, most)
 
     def overspend(log_allowance: float) -> float:
         return cost @ widths(log_allowance) ** 2 / (cost @ least**2) - 1 - slack
@@ -56,6 +59,15 @@ def channel_profiles(
     low, high = np.log(reluctance.min()) - 20, np.log(reluctance.max()) + 2
     chosen = widths(brentq(overspend, low, high) if overspend(high) > 0 else high)
     return profiles | dict(zip(noise, np.split(chosen, np.cumsum(sizes)[:-1]), strict=True))
+
+
+def _widest_of_branch(graph: Graph, tensor: str, shares: np.ndarray) -> np.ndarray:
+    """For each channel, its tensor's widest share. A concat's branches count as tensors apart."""
+    concat = graph.producer(tensor, ops.Concat)
+    sizes = (
+        [graph.tensors[branch].channels for branch in concat.inputs] if concat else [len(shares)]
+    )
+    return np.repeat(np.maximum.reduceat(shares, np.cumsum([0, *sizes[:-1]])), sizes)
 
 
 def _noise_at_widest(root: FakeQuantize, sensitivities: Mapping[str, np.ndarray]) -> np.ndarray:

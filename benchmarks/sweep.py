@@ -1,0 +1,50 @@
+"""The smallest member of each keras.applications family: train a step, export, and time.
+
+Usage: python benchmarks/sweep.py [NAME ...]
+"""
+
+import sys
+import tempfile
+from functools import partial
+
+import keras
+import numpy as np
+import tensorflow as tf
+from models import application, samples
+from timing import race
+
+import kquant
+
+FAMILIES = [
+    *("ConvNeXtTiny", "DenseNet121", "EfficientNetB0", "EfficientNetV2B0", "InceptionResNetV2"),
+    *("InceptionV3", "MobileNet", "MobileNetV2", "MobileNetV3Small", "NASNetMobile"),
+    *("ResNet50", "ResNet50V2", "VGG16", "Xception"),
+]
+
+# The slow calibration methods change numbers, not the graph.
+QUICK = kquant.Config(calibrator="minmax", compensated_rounding=False, bias_correction=False)
+
+
+def row(name):
+    model = application(name)
+    x = samples(model, 16)
+    qmodel = kquant.quantize_model(model, x[:2], config=QUICK)
+    qmodel.compile(keras.optimizers.SGD(1e-6), "mse")
+    loss = qmodel.train_on_batch(x[:2], np.zeros((2, 1000)))
+    with tempfile.TemporaryDirectory() as folder:
+        report = qmodel.export(folder)  # Fails unless the file matches the simulation.
+        runs = {"float": tf.function(model), "int8": kquant.load(folder)}
+    if not (np.isfinite(loss) and report.int8_share >= 0.95):
+        sys.exit(f"{name} falls short: loss {loss}\n{report}")
+    cells = [name, f"{report.int8_share:.1%}"]
+    for batch, rounds in ((1, 7), (16, 3)):
+        times = race({label: partial(run, x[:batch]) for label, run in runs.items()}, rounds)
+        cells.append(f"{times['float'] / times['int8']:.1f}x")
+    return f"| {' | '.join(cells)} |"
+
+
+if __name__ == "__main__":
+    print("| Model | Work in int8 | Speed-up, batch 1 | Batch 16 |\n|---|---|---|---|")
+    for name in sys.argv[1:] or FAMILIES:
+        print(row(name), flush=True)
+        keras.backend.clear_session()
