@@ -14,6 +14,7 @@ from kquant.converters.onednn import kernels, portable
 from kquant.converters.onednn.fused import FusedPath, plain
 from kquant.converters.onednn.lowering import is_matmul, lower, widen_groups
 from kquant.converters.onednn.names import op_name
+from kquant.converters.passes.merge_siblings import merge_siblings
 from kquant.converters.passes.widen_stems import widen_stems
 from kquant.graph import Graph, Node
 
@@ -34,7 +35,7 @@ def emit_model(graph: Graph, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
     ]
     kernel_nodes = [node for node in graph.nodes if _uses_kernel(graph, node)]
     is_narrow = all(np.abs(node.op.weights).max() <= _NARROW_WEIGHT for node in kernel_nodes)
-    graph = widen_groups(widen_stems(graph))
+    graph = widen_groups(widen_stems(merge_siblings(graph)))
     graph = _with_shared_functions(graph) if kernel_nodes else graph
     constants = {
         id(node.op.weights): tf.constant(_stored_weights(graph, node), tf.qint8, name="weights")
@@ -59,7 +60,7 @@ def emit_model(graph: Graph, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
 
         return _on_one_thread(run) if kernel_nodes else run()
 
-    def fast_path() -> list[tf.Tensor]:
+    def fast_path(inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
         """XLA compiles anew for each size, so of unknown sizes only the usual one is compiled."""
         usual = [
             (x, graph.tensors[t].usual_shape) for x, t in zip(inputs, graph.inputs, strict=True)
@@ -73,14 +74,32 @@ def emit_model(graph: Graph, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
             lambda: fused_path(inputs),
         )
 
-    def portable_path() -> list[tf.Tensor]:
+    def portable_path(inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
         return _run(graph, inputs, lambda node, x: portable.emit(graph, node, x, weights_of(node)))
 
     if not kernel_nodes:
-        return fast_path()
+        return _never_empty(fast_path, inputs)
     # The kernels also mislabel the result of an empty batch.
     usable = [tf.size(x) > 0 for x in inputs] + ([] if is_narrow else [kernels.sums_are_exact()])
-    return _choose(usable, fast_path, portable_path)
+    return _choose(usable, lambda: fast_path(inputs), lambda: _never_empty(portable_path, inputs))
+
+
+def _never_empty(
+    path: Callable[[Sequence[tf.Tensor]], list[tf.Tensor]], inputs: Sequence[tf.Tensor]
+) -> list[tf.Tensor]:
+    """Run an empty batch as one blank sample: TensorFlow's float convs mislabel it too."""
+    if any(x.shape[:1].as_list() != [None] for x in inputs):
+        return path(inputs)
+    is_empty = tf.reduce_all([tf.equal(tf.shape(x)[0], 0) for x in inputs])
+    extra, filled = tf.cast(is_empty, tf.int32), []
+    for x in inputs:
+        blank = tf.zeros((), x.dtype)
+        filled.append(
+            tf.pad(x, [(0, extra)] + [(0, 0)] * (x.shape.rank - 1), constant_values=blank)
+        )
+        filled[-1].set_shape(x.shape)
+    end = tf.where(is_empty, 0, tf.int32.max)
+    return [y[:end] if y.shape[:1].as_list() == [None] else y for y in path(filled)]
 
 
 def _choose(conditions: list[tf.Tensor], if_all: Path, otherwise: Path) -> list[tf.Tensor]:
