@@ -13,6 +13,7 @@ from kquant.errors import first_line
 from kquant.keras_internals import (
     Functional,
     RecordedCall,
+    inner_layers,
     overriding,
     recorded_calls,
     set_keras_mask,
@@ -109,7 +110,10 @@ def _restore_masks(call: RecordedCall) -> None:
 
 def _check(call: RecordedCall, inner: list[RecordedCall], unrolled: Unrolled) -> None:
     # Other weights than tracing saw, to catch any that `call` computed into a constant.
-    weights = [(v, v * 1.1 + 1e-3) for v in call.operation.weights if "float" in v.dtype]
+    # The block's own move far, since a function of one may be flat near its initial value.
+    held = {id(v) for layer in inner_layers(call.operation) for v in layer.weights}
+    floats = (v for v in call.operation.weights if "float" in v.dtype)
+    weights = [(v, v * 1.1 + (1e-3 if id(v) in held else 0.3)) for v in floats]
     generator = np.random.default_rng(0)
     for length in _TRIAL_LENGTHS:
         values = {key: _random(t, length, generator) for key, t in _leaves(call).items()}
