@@ -41,7 +41,7 @@ class Calibration(_Callback):
         self.data, self.steps = data, steps
 
     def on_train_begin(self, logs: Any = None) -> None:
-        if any(float(q.evidence) != MEASURED for q in self.simulation.quantizers.values()):
+        if any(q.evidence.numpy() != MEASURED for q in self.simulation.quantizers.values()):
             calibrate(self.model, self.data, steps=self.steps)
 
 
@@ -80,7 +80,7 @@ class FreezeRanges(_Freeze):
 
 
 class Int8Export(_Callback):
-    """Exports the best epoch, each time that there is a new one.
+    """Exports the best epoch, each time that there is a new one. Only the chief worker writes.
 
     Args:
         path, format: As for `kquant.export`.

@@ -18,6 +18,7 @@ from kquant.model import QuantizedModel, require_quantized
 from kquant.reports import ExportReport, summary
 from kquant.staging import staged
 from kquant.verification import verify
+from kquant.workers import destination
 
 SIZE_LIMIT = 2**31 - 2**26
 """Bytes of weights. Protobuf and FlatBuffers stop at 2 GB, and the graph needs room too."""
@@ -31,7 +32,8 @@ def export(
 ) -> ExportReport:
     """Write the int8 model, check the file against the simulation, and report on it.
 
-    An earlier export at `path` stays whole until the new one has passed its check.
+    An earlier export at `path` stays whole until the new one has passed its check. Under
+    `MultiWorkerMirroredStrategy`, only the chief writes to `path`.
 
     Args:
         model: A quantize-aware model that has been calibrated or trained.
@@ -44,14 +46,14 @@ def export(
     chosen = format_of(path, format)
     _check_request(path, set(options) - set(chosen.options))
     write = chosen.function("write")
-    evidence = min((float(q.evidence) for q in simulation.quantizers.values()), default=MEASURED)
+    evidence = min((q.evidence.numpy() for q in simulation.quantizers.values()), default=MEASURED)
     if evidence == UNSET:
         raise KQuantError(
             "The model has never seen data, so it has no ranges. Call "
             "`kquant.calibrate(qmodel, samples)` or `qmodel.fit(...)` before exporting."
         )
     float_size = _checked_float_size(model)
-    with staged(path, is_folder=chosen is SAVED_MODEL) as draft:
+    with destination(model, path) as final, staged(final, chosen is SAVED_MODEL) as draft:
         try:
             write(
                 optimize(freeze(simulation, waive=chosen.target == "onednn")),
@@ -74,7 +76,7 @@ def export(
         float_size=float_size,
         agreement_sqnr=agreement,
         calibration_sqnr=None if math.isnan(sqnr) else sqnr,
-        calibrated=evidence == MEASURED,
+        calibrated=bool(evidence == MEASURED),
     )
     for warning in report.warnings:
         warnings.warn(warning, stacklevel=2)

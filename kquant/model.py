@@ -17,6 +17,7 @@ from kquant.errors import KQuantError
 from kquant.interface import FORMAT_VERSION, Interface, Port, check_format_version, pack
 from kquant.keras_internals import Functional, inner_layers, output_names, own_metrics, unlocked
 from kquant.layers.simulation import Simulation
+from kquant.monitoring import with_range_logging
 from kquant.plan import Plan
 from kquant.planner import plan as make_plan
 from kquant.tracing import Trace, trace
@@ -92,9 +93,26 @@ class QuantizedModel(Functional):
 
     def compile(self, *args: Any, teacher: keras.Model | None = None, **kwargs: Any) -> None:
         """As for any Keras model. With a `teacher`, training also imitates that model's
-        outputs, and so needs neither labels nor a `loss`."""
+        outputs, and so needs neither labels nor a `loss`. The teacher is not saved."""
         self._context.teacher = None if teacher is None else Teacher(teacher)
         super().compile(*args, **kwargs)
+
+    def compile_from_config(self, config: dict[str, Any]) -> None:
+        """Keras leaves a loaded model uncompiled if its class overrides `compile`, as ours does."""
+        if type(self.source).compile is not keras.Model.compile:
+            super().compile_from_config(config)
+            return
+        self.compile(**keras.saving.deserialize_keras_object(config))
+        if self.optimizer is not None:
+            self.optimizer.build(self.trainable_variables)
+
+    def fit(self, *args: Any, **kwargs: Any) -> keras.callbacks.History:
+        """As for any Keras model. A TensorBoard callback also gets ranges and clipping rates."""
+        call = inspect.signature(super().fit).bind(*args, **kwargs)
+        for arguments in (call.arguments, call.arguments.get("kwargs", {})):
+            if "callbacks" in arguments:
+                arguments["callbacks"] = with_range_logging(arguments["callbacks"])
+        return super().fit(*call.args, **call.kwargs)
 
     def compute_loss(
         self,

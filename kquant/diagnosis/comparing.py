@@ -85,7 +85,7 @@ def compare(
 
 
 def lacks_ranges(qmodel: QuantizedModel) -> bool:
-    return any(float(q.evidence) == UNSET for q in qmodel.simulation.quantizers.values())
+    return any(q.evidence.numpy() == UNSET for q in qmodel.simulation.quantizers.values())
 
 
 def check_count(name: str, value: Any) -> None:
