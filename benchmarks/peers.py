@@ -7,6 +7,7 @@ So are their failures. Delete a model's folder there to make its files again.
 import hashlib
 import json
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -83,16 +84,34 @@ def made(start, package):
 
 
 def build_inc(shop, path):
+    def call(python, function, *args):
+        command = [python, Path(__file__).resolve(), function.__name__, *args]
+        return subprocess.run(command, cwd=folder, capture_output=True, text=True)
+
     with tempfile.TemporaryDirectory() as folder:
         np.save(Path(folder, "calibration.npy"), shop.calibration)
-        command = [INC_PYTHON, Path(__file__).resolve(), shop.write_frozen(folder), path]
-        result = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+        result = call(INC_PYTHON, inc_quantize, shop.write_frozen(folder), path)
         if result.returncode:
-            raise RuntimeError(result.stderr.strip().rpartition("\n")[2])
+            raise RuntimeError(f"quantizing failed: {how_it_ended(result)}")
+        result = call(sys.executable, inc_trial, path)
+        if result.returncode:
+            raise RuntimeError(f"TensorFlow cannot run its graph: {how_it_ended(result)}")
         return json.loads(Path(folder, "record.json").read_text())
 
 
-def inc_main(source, path):
+def how_it_ended(process):
+    if process.returncode < 0:
+        return signal.strsignal(-process.returncode)
+    return process.stderr.strip().rpartition("\n")[2]
+
+
+def inc_trial(path):
+    """Some of its graphs crash TensorFlow, so each first runs in a process that can be spared."""
+    x = np.load("calibration.npy")[:2]
+    in_tensorflow(path, x.shape)(x)
+
+
+def inc_quantize(source, path):
     """The part of `build_inc` that runs in Neural Compressor's own environment."""
     from neural_compressor.tensorflow import StaticQuantConfig, quantize_model
 
@@ -149,7 +168,7 @@ def build_nncf(shop, path):
     with tempfile.TemporaryDirectory() as folder:
         source, start = shop.write_frozen(folder), time.perf_counter()
         dataset = nncf.Dataset([x[None] for x in shop.calibration])
-        model = nncf.quantize(openvino.Core().read_model(source), dataset)
+        model = nncf.quantize(openvino.convert_model(source), dataset)
         openvino.save_model(model, path, compress_to_fp16=False)
     return made(start, "nncf")
 
@@ -223,4 +242,4 @@ def markdown(header, rows):
 
 
 if __name__ == "__main__":
-    inc_main(*sys.argv[1:])
+    {"inc_quantize": inc_quantize, "inc_trial": inc_trial}[sys.argv[1]](*sys.argv[2:])
