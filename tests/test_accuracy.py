@@ -11,6 +11,8 @@ import kquant
 from kquant import Config
 from kquant.calibration.clipping import shrink_factor
 from kquant.calibration.histogram import Histogram
+from kquant.calibration.recipe import Recipe
+from kquant.calibration.statistics import Statistics
 from kquant.numerics import Grid, sqnr
 
 
@@ -65,6 +67,20 @@ def test_channel_scales_save_narrow_channels():
     model, x = settled(model_of((12, 12, 3), body), smooth_images(64)), smooth_images(96)
     one, many = (quantized(model, x, channel_scales=on) for on in (False, True))
     assert held_out_sqnr(model, many) > held_out_sqnr(model, one) + 12
+
+
+def test_headroom_never_makes_a_relu6_clip():
+    model = model_of(
+        (8, 8, 4), lambda x: conv(activation="relu6")(conv(16, activation="relu6")(x * 9))
+    )
+    x = samples(model, 32)
+    qmodel = quantized(model, x)
+    statistics = Statistics(qmodel.simulation)
+    statistics.observe([x])
+    for tensor, quantizer in qmodel.simulation.quantizers.items():
+        statistics.sensitivities[tensor] = np.geomspace(1e-6, 1, quantizer.channels)
+    Recipe(slack=2.0).apply(qmodel.simulation, statistics)
+    assert_close(model(x), qmodel(x), 25)
 
 
 @pytest.mark.parametrize("calibrator", ["percentile", "mse", "entropy"])

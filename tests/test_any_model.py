@@ -310,6 +310,7 @@ def test_attention_mask_holds(tmp_path):
     model = randomized(keras.Model([x, mask], attention(query=x, value=x, attention_mask=mask)))
     data = [samples(model, 16)[0], np.tile(np.arange(6) < 4, (16, 6, 1))]
     assert kquant.summary(round_trip(model, tmp_path, data)).fusions == {"MatMul": 4}
+    assert count(kernel_counts(tmp_path), "MatMul") == 2  # Query, key and value share one.
     changed = data[0].copy()
     changed[:, 4:] *= -1
     run = kquant.load(tmp_path)

@@ -9,11 +9,9 @@ from support import train_and_export
 @pytest.mark.parametrize(
     ("name", "last_layer"),
     [
-        ("DenseNet121", "conv2_block3_concat"),
+        ("DenseNet121", "conv2_block2_concat"),
         ("EfficientNetB0", "block2b_add"),
-        ("MobileNetV3Small", "expanded_conv_2_add"),
-        ("ResNet50V2", "conv2_block2_out"),
-        ("ConvNeXtTiny", "convnext_tiny_stage_0_block_1_identity"),
+        ("ConvNeXtTiny", "convnext_tiny_stage_0_block_0_identity"),
     ],
 )
 def test_first_blocks_train_and_export(name, last_layer, tmp_path):

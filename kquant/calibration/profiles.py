@@ -45,7 +45,9 @@ def channel_profiles(
         return profiles
     cost = np.concatenate(list(noise.values()))
     least = np.concatenate([shares[tensor] for tensor in noise])
-    most = np.concatenate([widest[tensor] for tensor in noise]) * MOST_HEADROOM
+    most = np.concatenate(
+        [np.minimum(widest[t] * MOST_HEADROOM, _ceiling(roots[t])) for t in noise]
+    )
     evidence = [positions(graph, tensor) for tensor in noise]
     sizes = [len(each) for each in noise.values()]
     reluctance = np.maximum(cost, cost.max() * 1e-20) * np.repeat(evidence, sizes) ** DOUBT
@@ -68,6 +70,13 @@ def _widest_of_branch(graph: Graph, tensor: str, shares: np.ndarray) -> np.ndarr
         [graph.tensors[branch].channels for branch in concat.inputs] if concat else [len(shares)]
     )
     return np.repeat(np.maximum.reduceat(shares, np.cumsum([0, *sizes[:-1]])), sizes)
+
+
+def _ceiling(root: FakeQuantize) -> float:
+    """No scale may reach past a relu6's bound, and all of a tensor's would shrink to see to it."""
+    floor, ceiling = root.site.bounds
+    widest = float(root.ranges.numpy().max())
+    return ceiling / widest if floor == 0 and ceiling and widest else math.inf
 
 
 def _noise_at_widest(root: FakeQuantize, sensitivities: Mapping[str, np.ndarray]) -> np.ndarray:
