@@ -1,0 +1,103 @@
+"""`.keras` files: they load anywhere, training resumes, and old ones stay readable."""
+
+import json
+import zipfile
+
+import keras
+import numpy as np
+import pytest
+from keras import layers
+from support import ROOT, assert_close, quantized, run_python
+from tiny import X, Y, ranges, tiny_model
+
+import kquant
+
+FIXTURES = ROOT / "tests/fixtures"
+
+RESUME = """
+import sys, kquant, keras, numpy as np
+from tiny import X, Y
+qmodel = keras.models.load_model(f"{sys.argv[1]}/qat.keras")
+loaded = qmodel(X)
+qmodel.train_on_batch(X, Y)
+np.savez(f"{sys.argv[1]}/y.npz", loaded, qmodel(X))
+"""
+
+
+class Gate(keras.Layer):
+    def build(self, input_shape):
+        self.gain = self.add_weight(input_shape[-1:], "random_normal")
+
+    def call(self, x):
+        return x * keras.ops.cos(self.gain)
+
+
+@keras.saving.register_keras_serializable("tests")
+class Subclassed(keras.Model):
+    def __init__(self, **kwargs):
+        super().__init__(**kwargs)
+        self.conv, self.gate, self.head = layers.Conv2D(8, 3), Gate(), layers.Dense(3)
+
+    def call(self, x):
+        return self.head(keras.ops.mean(self.gate(keras.ops.relu(self.conv(x))), (1, 2)))
+
+
+def edited(path, edit):
+    """A copy of the stored file, with `edit` applied to its config."""
+    with zipfile.ZipFile(FIXTURES / "version1.keras") as old, zipfile.ZipFile(path, "w") as new:
+        stored = json.loads(old.read("config.json"))
+        edit(stored["config"])
+        for name in old.namelist():
+            new.writestr(name, json.dumps(stored) if name == "config.json" else old.read(name))
+    return path
+
+
+def test_new_process_gives_the_same_outputs_and_the_same_next_step(tmp_path):
+    qmodel = quantized(tiny_model(), X, compensated_rounding=True, bias_correction=True)
+    qmodel.compile("adam", "mse")
+    qmodel.train_on_batch(X, Y)
+    qmodel.save(tmp_path / "qat.keras")
+    run_python(RESUME, tmp_path)
+    loaded, stepped = np.load(tmp_path / "y.npz").values()
+    np.testing.assert_array_equal(loaded, qmodel(X))
+    qmodel.train_on_batch(X, Y)
+    np.testing.assert_allclose(stepped, qmodel(X), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "build",
+    [Subclassed, lambda: keras.Sequential([layers.Conv2D(8, 3), Gate(), layers.Dense(3)])],
+    ids=["subclassed", "custom layer"],
+)
+def test_users_own_classes(build, tmp_path):
+    (model := build())(X)
+    qmodel = quantized(model, X, weight_bits=6)
+    qmodel.save(tmp_path / "qat.keras")
+    loaded = keras.models.load_model(tmp_path / "qat.keras", {"Gate": Gate})
+    np.testing.assert_array_equal(loaded(X), qmodel(X))
+    np.testing.assert_array_equal(ranges(loaded), ranges(qmodel))
+    assert kquant.summary(loaded).fusions == kquant.summary(qmodel).fusions
+    assert loaded.simulation.config == qmodel.simulation.config
+
+
+def test_stored_files_of_version_1_still_work(tmp_path):
+    """The fixtures are `tiny_model` after one step. Keep them as they are when the code changes."""
+    x, expected = np.load(FIXTURES / "version1.npz").values()
+    qmodel = keras.models.load_model(FIXTURES / "version1.keras")
+    assert_close(expected, qmodel(x), 40)
+    qmodel.export(tmp_path / "int8.pb")
+    for path in (FIXTURES / "version1.pb", tmp_path / "int8.pb"):
+        assert_close(expected, kquant.load(path)(x), 40)
+    assert np.isfinite(qmodel.train_on_batch(X, Y))
+    assert qmodel.get_config()["format_version"] == 1
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [({"format_version": 2}, "version 2.*Upgrade kquant"), ({"ops": []}, "same code")],
+    ids=["newer version", "other layers"],
+)
+def test_file_that_cannot_be_trusted_is_refused(change, cause, tmp_path):
+    path = edited(tmp_path / "qat.keras", lambda config: config.update(change))
+    with pytest.raises(kquant.KQuantError, match=cause):
+        keras.models.load_model(path)
