@@ -29,7 +29,9 @@ def row(name):
     model = application(name)
     x = samples(model, 16)
     qmodel = kquant.quantize_model(model, x[:2], config=QUICK)
-    qmodel.compile(keras.optimizers.SGD(1e-6), "mse")
+    qmodel.compile(
+        keras.optimizers.SGD(1e-6), "mse", run_eagerly=True
+    )  # One step is not worth compiling.
     loss = qmodel.train_on_batch(x[:2], np.zeros((2, 1000)))
     with tempfile.TemporaryDirectory() as folder:
         report = qmodel.export(folder)  # Fails unless the file matches the simulation.

@@ -144,6 +144,8 @@ class ExportReport:
             found.append(
                 "Not calibrated: the ranges are `default_range`. Use it to measure speed only."
             )
+        if not self.fusions and any("kept whole" in why for why in self.float_layers.values()):
+            found.append("Nothing was quantized: see the reasons for the float layers.")
         if self.calibration_sqnr is not None and self.calibration_sqnr < COLLAPSE_SQNR:
             found.append(
                 f"Accuracy collapsed: the SQNR against float was {self.calibration_sqnr:.1f} dB at "

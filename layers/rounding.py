@@ -11,7 +11,7 @@ from kquant.compiling import traced
 
 def maybe_compiled(function: Callable[..., Any], compile: bool) -> Callable[..., Any]:
     """XLA makes one pass over memory of many, but takes a moment for each new shape."""
-    return _compiled(function) if compile else function
+    return _compiled(function) if compile and not tf.executing_eagerly() else function
 
 
 @cache
