@@ -234,7 +234,7 @@ def plot(report, path):
         for name, each in results.items()
     }
     width = sum(len(labels) + 1.5 for labels in shown.values())
-    figure = Figure(figsize=(max(9, width / 4.8), 7), layout="constrained")
+    figure = Figure(figsize=(max(11, width / 4.8), 7), layout="constrained")
     handles = {}
     for axes, batch in zip(figure.subplots(len(BATCHES)), BATCHES, strict=True):
         left, centres = 0, []
