@@ -10,10 +10,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import keras
-from keras.src.backend import get_keras_mask, set_keras_mask
+from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
 from keras.src.models import Functional
 
 __all__ = ["Functional", "get_keras_mask", "set_keras_mask"]
+
+ATTENTION_METHODS = {"_compute_attention_mask": "mask", "_compute_attention": "attention"}
+"""All that MultiHeadAttention does apart from its projections, and what to call each part."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -48,7 +48,8 @@ class BatchNormCall(AffineCall):
         layer = self.layer
         variables = layer.moving_mean, layer.moving_variance
         moving = [tf.convert_to_tensor(variable) for variable in variables]
-        operands = x, *_gamma_and_beta(layer), layer.epsilon
+        gamma, beta = _gamma_and_beta(layer)
+        operands = x, gamma, beta + 0 * bias, layer.epsilon  # A zero gradient, not a missing one.
         # Replicas cannot exchange statistics inside a branch.
         synchronized = _synchronized(*operands) if layer.synchronized else None
 

@@ -1,5 +1,6 @@
 """Builds the layers that a plan calls for, and runs them."""
 
+import re
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
@@ -65,7 +66,8 @@ class Simulation:
         return own + [group.correction for group in self.groups]
 
     def _unique(self, name: str) -> str:
-        name = name.replace("/", ".")
+        name = re.sub(r"[^\w.-]", "_", name.replace("/", "."), flags=re.ASCII)  # A scope name.
+        name = name if name[:1].isalnum() else f"x{name}"
         self._names[name] += 1
         return name if self._names[name] == 1 else self._unique(f"{name}_{self._names[name]}")
 

@@ -125,7 +125,10 @@ def _with_shared_functions(graph: Graph) -> Graph:
     shared = {
         node: [replace(node, op=replace(node.op, function=traced(node.op.function)))]
         for node in graph.nodes
-        if isinstance(node.op, ops.Opaque) and node.op.has_weights and not node.op.is_light
+        if isinstance(node.op, ops.Opaque)
+        and node.op.function
+        and node.op.has_weights
+        and not node.op.is_light
     }
     return graph.rewritten(shared)
 

@@ -1,6 +1,7 @@
 """How much the outputs suffer from rounding each channel of each tensor."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -37,7 +38,9 @@ def sensitivities(simulation: Simulation, batches: Sequence[Batch]) -> dict[str,
         }
 
     results = list(map(compiled(simulation, measure), batches))
-    totals = {t: np.sum([result[t] for result in results], 0, np.float64) for t in results[0]}
+    totals: dict[str, Any] = {
+        t: np.sum([result[t] for result in results], 0, np.float64) for t in results[0]
+    }
     return {tensor: total for tensor, total in totals.items() if np.isfinite(total).all()}
 
 

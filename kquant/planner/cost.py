@@ -36,7 +36,8 @@ def multiply_accumulates(graph: Graph, node: Node) -> int:
 
 def too_small(graph: Graph) -> set[Node]:
     """The Linear nodes that would lose more time to conversions than int8 saves."""
-    small, before_maps = set(), set()
+    small = set()
+    before_maps: set[str] = set()
     for node in reversed(graph.nodes):
         feeds_map = node.output in before_maps
         if feeds_map or positions(graph, node.output) > 1:

@@ -67,7 +67,8 @@ def _may_be_pointwise(graph: Graph, node: Node, call: Call, probed: set[Node]) -
     if len(types) > 1 or len(node.outputs) > 1 or types.pop().dtype != "float32":
         return False
     if isinstance(node.op, ops.Affine):
-        return not call.variables and np.size(node.op.scale) == np.size(node.op.offset) == 1
+        factors = node.op.scale, node.op.offset
+        return not call.variables and all(f is not None and f.size == 1 for f in factors)
     if isinstance(call, ActivationArgument):
         return not getattr(getattr(call.layer, "activation", None), "variables", None)
     return isinstance(node.op, ops.Add | ops.Multiply) or (node in probed and not call.variables)

@@ -11,6 +11,7 @@ from kquant import ops
 from kquant.graph import Tensor
 from kquant.keras_internals import RecordedCall
 from kquant.layers.calls import KerasCall, with_mask
+from kquant.tracing.attention import AttentionCore
 from kquant.tracing.linear import Stage, is_stock, linear_stages
 from kquant.tracing.weightless import stock_name, weightless_call
 
@@ -95,6 +96,8 @@ def obstacle(call: RecordedCall) -> str | None:
 
 def opaque_call(call: RecordedCall, reason: str | None) -> KerasCall:
     """The call as Keras would make it. It reads the call's tensors, then their masks."""
+    if isinstance(call.operation, AttentionCore):
+        return keras_call(call, ops.Opaque("attention's products have no int8 kernel", True), True)
     name = stock_name(call.operation)
     kind = call.operation.activation if name == "Activation" else type(call.operation)
     reason = reason or obstacle(call) or f"no int8 kernel for {getattr(kind, '__name__', name)}"

@@ -20,10 +20,11 @@ from kquant.keras_internals import (
 )
 from kquant.layers.annotate import Annotate
 from kquant.layers.fake_quantize import FakeQuantize
+from kquant.tracing.attention import AttentionCore, recorded_methods
 from kquant.tracing.linear import is_stock
 from kquant.tracing.recognize import opaque_call, tensor_type
 
-_STOCK_BLOCKS = (layers.Lambda, layers.MultiHeadAttention, layers.GroupQueryAttention)
+_STOCK_BLOCKS = (layers.Lambda, layers.MultiHeadAttention)
 
 _TRIAL_LENGTHS = (32, 8, 128)
 """Tried in turn for unknown heights, widths and lengths."""
@@ -47,7 +48,9 @@ class Unrolled:
 
 def is_block(operation: Any) -> bool:
     """Whether `operation` may be made of ops that kquant knows."""
-    if not isinstance(operation, keras.Layer) or isinstance(operation, FakeQuantize):
+    if not isinstance(operation, keras.Layer) or isinstance(
+        operation, FakeQuantize | AttentionCore
+    ):
         return False
     is_stock_layer = type(operation).__module__.startswith("keras.src.layers")
     return not is_stock_layer or isinstance(operation, _STOCK_BLOCKS)
@@ -88,7 +91,9 @@ def _call_symbolically(call: RecordedCall) -> Unrolled:
     # Going through `__call__` lets Keras fill in masks and the training flag as it always does.
     with (
         keras.StatelessScope() as scope,
-        overriding(block, compute_output_spec=run_call, add_loss=losses.append),
+        overriding(
+            block, compute_output_spec=run_call, add_loss=losses.append, **recorded_methods(block)
+        ),
     ):
         _restore_masks(call)
         try:
