@@ -29,7 +29,7 @@ def sentences(count, length=128):
     chosen = np.random.default_rng(0).permutation(prose)[:count].tolist()
     tokenizer = keras_hub.tokenizers.Tokenizer.from_preset(MINILM)
     preprocessor = keras_hub.models.BertTextClassifierPreprocessor(tokenizer, length)
-    return keras.tree.map_structure(np.asarray, preprocessor(chosen))
+    return keras.tree.map_structure(lambda x: np.asarray(x, "int32"), preprocessor(chosen))
 
 
 def embeddings(outputs, inputs):
