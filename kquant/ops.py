@@ -38,6 +38,10 @@ class Window:
             return any(k > 1 for k in self.size)
         return any(before or after for before, after in self.padding)
 
+    @property
+    def pads_explicitly(self) -> bool:
+        return self.pads and self.padding != "same"
+
     def amounts(self, lengths: tuple[int | None, ...]) -> Amounts | None:
         """The padding on an input of these spatial lengths; None if it needs an unknown one."""
         if self.padding != "same":

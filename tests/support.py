@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
 import keras
@@ -14,12 +15,13 @@ from models import samples, settled
 from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
 import kquant
+from kquant import ops
 from kquant.converters import reference
 from kquant.converters.freeze import freeze
 from kquant.converters.onednn import kernels
 from kquant.converters.onednn.serving import emit_model
 from kquant.converters.passes import optimize
-from kquant.graph import Graph
+from kquant.graph import Graph, Node
 from kquant.numerics import sqnr
 
 ROOT = Path(__file__).parent.parent
@@ -110,21 +112,21 @@ def assert_nodes_match_reference(graph, inputs):
     alone = [node for node in graph.nodes if any(graph.tensors[t].grid for t in node.outputs)]
     # Side by side in one graph, since each graph takes a moment to set up.
     fed = {f"{node.output}/{t}": t for node in alone for t in node.inputs}
-    nodes = [
-        type(node)(
-            node.name, node.op, tuple(f"{node.output}/{t}" for t in node.inputs), node.outputs
-        )
-        for node in alone
-    ]
-    tensors = {**graph.tensors, **{name: graph.tensors[t] for name, t in fed.items()}}
+    tensors = {**graph.tensors}
+    nodes = []
+    for name, tensor in fed.items():  # The copy lets the emitter choose int8 or uint8.
+        tensors[name] = tensors[f"{name}/copy"] = graph.tensors[tensor]
+        nodes.append(Node("copy", ops.Identity(), (name,), (f"{name}/copy",)))
+    for node in alone:
+        nodes.append(replace(node, inputs=tuple(f"{node.output}/{t}/copy" for t in node.inputs)))
     apart = Graph(tuple(nodes), tensors, tuple(fed), tuple(node.output for node in alone))
     if not alone:
         return
     run = tf.function(lambda *inputs: emit_model(apart, inputs), autograph=False)
     for node, result in zip(alone, run(*(values[t] for t in fed.values())), strict=True):
         codes = result.numpy().astype(int)
-        assert codes.shape == values[node.output].shape, node
-        assert np.abs(codes - values[node.output]).max() <= 1, node
+        assert codes.shape == values[node.output].shape, node.name
+        assert np.abs(codes - values[node.output]).max() <= 1, node.name
 
 
 def assert_groups_match_reference(qmodel, inputs):

@@ -108,6 +108,14 @@ def padded(layer, amounts=((0, 1), (2, 1))):
             {RELU: 2, "Depthwise+BiasAdd+Relu+Requantize": 1},
             id="norm before conv",
         ),
+        *(
+            pytest.param(
+                lambda x, name=name: layers.Dense(4, name)(stem(x)),
+                {f"MatMul+BiasAdd+{fused}+Dequantize": 1},
+                id=f"dense, {name}",
+            )
+            for name, fused in (("gelu", "GeluExact"), ("relu6", "Relu6"), ("tanh", "Tanh"))
+        ),
         pytest.param(lambda x: conv()(stem(x)), {"Conv+BiasAdd": 1}, id="unrounded output"),
     ],
 )

@@ -10,7 +10,7 @@ from kquant.compiling import traced
 from kquant.converters.ir import IntLinear, Quantize
 from kquant.converters.onednn import kernels, portable
 from kquant.converters.onednn.islands import Island
-from kquant.converters.onednn.lowering import is_matmul
+from kquant.converters.onednn.lowering import ActivatedMatMul, is_matmul
 from kquant.converters.onednn.ownership import owners
 from kquant.graph import Graph, Node
 from kquant.numerics import MIDDLE_CODE
@@ -38,26 +38,22 @@ class FusedPath:
         on_codes = graph.tensors[node.input].grid is not None
         if isinstance(op, Island):
             return self._island(node, inputs)
-        if isinstance(op, IntLinear) and on_codes:
-            return [
-                self._matmul(node, inputs[0])
-                if is_matmul(graph, node)
-                else self._conv(node, inputs)
-            ]
+        if on_codes and isinstance(op, IntLinear):
+            kernel = self._matmul if is_matmul(graph, node) else self._conv
+            return [kernel(node, *inputs)]
         if on_codes:
             inputs = [_stored_as(x, graph.tensors[node.output].dtype) for x in inputs]
-        if (
-            isinstance(op, ops.Pool)
-            and on_codes
-            and (pooled := self._pool(op, inputs[0])) is not None
-        ):
-            return [pooled]
+        # oneDNN's pools cannot pad explicitly.
+        if on_codes and isinstance(op, ops.Pool) and not op.window.pads_explicitly:
+            return [kernels.pool(_quantized(inputs[0]), op)]
         return portable.emit(graph, node, [plain(x) for x in inputs], self.weights_of(node))
 
     def _island(self, island: Node, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
         graph, nodes = self.graph, island.op.nodes
         if len(nodes) == 1 and _fits_quantize_op(graph, nodes[0]):
-            return [_quantize_op(inputs[0], graph, nodes[0])]
+            scale = float(graph.grid(island.output).scale[0])
+            out_type = _QUANTIZED[graph.tensors[island.output].dtype]
+            return [kernels.quantize(inputs[0], scale, out_type)]
 
         def run(*arguments: tf.Tensor) -> list[tf.Tensor]:
             values = dict(zip(island.inputs, arguments, strict=True))
@@ -79,9 +75,8 @@ class FusedPath:
         zero_point = portable.stored_zero_point(graph.grid(node.input), x.dtype)
         scale, bias = op.scale.astype(np.float64), op.bias.astype(np.float64)
         if zero_point.any():
-            bias -= scale * op.response(
-                np.resize(zero_point, op.linear.groups * op.weights.shape[-2])
-            )
+            channels = op.linear.groups * op.weights.shape[-2]
+            bias -= scale * op.response(np.resize(zero_point, channels))
         if len(node.inputs) > 1:
             summand = graph.grid(node.inputs[1])
             bias -= summand.zero_point * summand.scale
@@ -97,6 +92,8 @@ class FusedPath:
         rows = _quantized(x if x.shape.rank == 2 else tf.reshape(x, (-1, inputs)))
         weights = self.weights_of(node)
         activation = "relu" if node.op.relu else None
+        if isinstance(node.op, ActivatedMatMul):
+            activation = node.op.activation
         y = kernels.matmul(rows, weights, *self._factors(node, x), out_type, activation)
         if x.shape.rank == 2:
             return y
@@ -105,7 +102,7 @@ class FusedPath:
             return tf.reshape(y, tf.concat([tf.shape(x)[:-1], [outputs]], 0))
         return tf.reshape(y, [*(length or -1 for length in leading), outputs])
 
-    def _conv(self, node: Node, inputs: Sequence[tf.Tensor]) -> tf.Tensor:
+    def _conv(self, node: Node, *inputs: tf.Tensor) -> tf.Tensor:
         graph, op, x = self.graph, node.op, inputs[0]
         output = graph.tensors[node.output]
         multiplier, bias = self._factors(node, x)
@@ -150,22 +147,6 @@ class FusedPath:
         return [
             tf.raw_ops.Assert(condition=tf.reduce_all(fits), data=[message, expected], summarize=4)
         ]
-
-    @staticmethod
-    def _pool(op: ops.Pool, x: tf.Tensor) -> tf.Tensor | None:
-        """oneDNN's pooling, where it can express the padding."""
-        attributes = kernels.padding_attributes(op.window)
-        if attributes["padding"] == "EXPLICIT":
-            return None
-        pool = tf.raw_ops.QuantizedMaxPool if op.kind == "max" else tf.raw_ops.QuantizedAvgPool
-        return pool(
-            input=_quantized(x),
-            min_input=0.0,
-            max_input=1.0,
-            ksize=[1, *op.window.size, 1],
-            strides=[1, *op.window.strides, 1],
-            **attributes,
-        )[0]
 
 
 def _batch_sources(graph: Graph) -> dict[str, str]:
@@ -213,18 +194,3 @@ def _fits_quantize_op(graph: Graph, node: Node) -> bool:
         output.grid.has_one_scale
         and not portable.stored_zero_point(output.grid, output.dtype).any()
     )
-
-
-def _quantize_op(x: tf.Tensor, graph: Graph, node: Node) -> tf.Tensor:
-    scale, dtype = float(graph.grid(node.output).scale[0]), graph.tensors[node.output].dtype
-    # oneDNN divides a signed range by 127.5 and the plain kernel by 127; these ends suit both.
-    low, high = (-127.5, 127) if dtype == "int8" else (0, 255)
-    return tf.raw_ops.QuantizeV2(
-        input=x,
-        min_range=low * scale,
-        max_range=high * scale,
-        T=_QUANTIZED[dtype],
-        mode="SCALED",
-        round_mode="HALF_TO_EVEN",
-        ensure_minimum_range=0.0,
-    ).output

@@ -116,6 +116,27 @@ def matmul(
     return _create(MATMUL, inputs, out_type, attributes, "matmul")
 
 
+def pool(x: tf.Tensor, op: ops.Pool) -> tf.Tensor:
+    kernel = tf.raw_ops.QuantizedMaxPool if op.kind == "max" else tf.raw_ops.QuantizedAvgPool
+    geometry = {"ksize": [1, *op.window.size, 1], "strides": [1, *op.window.strides, 1]}
+    padding = _padding_attributes(op.window)
+    return kernel(input=x, min_input=0.0, max_input=1.0, **geometry, **padding)[0]
+
+
+def quantize(x: tf.Tensor, scale: float, out_type: tf.DType) -> tf.Tensor:
+    # oneDNN divides a signed range by 127.5 and the plain kernel by 127; these ends suit both.
+    low, high = (-127.5, 127) if out_type == tf.qint8 else (0, 255)
+    return tf.raw_ops.QuantizeV2(
+        input=x,
+        min_range=low * scale,
+        max_range=high * scale,
+        T=out_type,
+        mode="SCALED",
+        round_mode="HALF_TO_EVEN",
+        ensure_minimum_range=0.0,
+    ).output
+
+
 def _unit_range(dtype: tf.DType, scale: float = 1.0) -> list[tf.Tensor]:
     largest = _LARGEST_CODE[dtype] * scale
     return [tf.constant(0.0 if dtype == tf.quint8 else -largest), tf.constant(largest)]
@@ -140,10 +161,10 @@ def _conv_attributes(
         "strides": [1, *window.strides, 1],
         "dilations": [1, *window.dilations, 1],
     }
-    return attributes | padding_attributes(window)
+    return attributes | _padding_attributes(window)
 
 
-def padding_attributes(window: ops.Window) -> dict[str, Any]:
+def _padding_attributes(window: ops.Window) -> dict[str, Any]:
     if window.padding == "same":
         return {"padding": "SAME"}
     if not window.pads:

@@ -1,6 +1,6 @@
 """Rewrites that fit the integer graph to what TensorFlow's int8 kernels accept."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -9,6 +9,7 @@ import tensorflow as tf
 from kquant import ops
 from kquant.converters.ir import Dequantize, IntLinear, Quantize, is_int8_conv
 from kquant.converters.onednn.islands import form_islands
+from kquant.converters.onednn.kernels import MATMUL_ACTIVATIONS
 from kquant.converters.onednn.portable import WindowPad, stored_zero_point
 from kquant.graph import Graph, Node, Tensor
 from kquant.numerics import MIDDLE_CODE
@@ -20,8 +21,15 @@ _LARGE_MAP = 256
 """Positions."""
 
 
+@dataclass(frozen=True, eq=False)
+class ActivatedMatMul(IntLinear):
+    """A matmul that applies one of `MATMUL_ACTIVATIONS` to its float result."""
+
+    activation: str | None = None
+
+
 def lower(graph: Graph, allow_signed: bool) -> Graph:
-    graph = rescale_sums_outside(sum_means_in_int8(graph))
+    graph = fuse_activations(rescale_sums_outside(sum_means_in_int8(graph)))
     return form_islands(pad_beforehand(store_signed(graph) if allow_signed else graph))
 
 
@@ -57,6 +65,19 @@ def is_matmul(graph: Graph, node: Node) -> bool:
     return linear.kind == "dense" or (is_pointwise and linear.groups == 1 and writes_floats)
 
 
+def fuse_activations(graph: Graph) -> Graph:
+    replacements: dict[Node, list[Node]] = {}
+    for node in graph.nodes:
+        on_codes = isinstance(node.op, IntLinear) and graph.tensors[node.input].grid is not None
+        reader = graph.sole_reader(node.output, ops.Activation)
+        if not (on_codes and reader and reader.op.name in MATMUL_ACTIVATIONS):
+            continue
+        if is_matmul(graph, node) and (not node.op.relu or reader.op.is_clip):
+            fused = ActivatedMatMul(**vars(node.op), activation=reader.op.name)
+            replacements |= {node: [replace(node, op=fused, outputs=reader.outputs)], reader: []}
+    return graph.rewritten(replacements)
+
+
 def rescale_sums_outside(graph: Graph) -> Graph:
     """Convs have no float output, and grouped ones no scale by channel: they give int32 sums."""
     replacements = {}
@@ -86,7 +107,7 @@ def store_signed(graph: Graph) -> Graph:
         if isinstance(node.op, IntLinear) and len(node.inputs) > 1
         for tensor in (node.inputs[1], node.output)
     }
-    unsigned.update(graph.outputs)
+    unsigned.update(graph.inputs, graph.outputs)
     signed = {
         name: replace(tensor, dtype="int8")
         for name, tensor in graph.tensors.items()
