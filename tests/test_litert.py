@@ -119,16 +119,24 @@ def mobile_net(activation, gate):
         lambda: model_of((32, 32, 3), residual_net),
         lambda: models.unet(16, 8),
         lambda: models.audio_net(256, 8),
-        lambda: mobile_net("swish", "sigmoid"),
-        lambda: mobile_net("hard_swish", "hard_sigmoid"),
     ],
-    ids=["resnet", "unet", "audio", "efficientnet", "mobilenet_v3"],
+    ids=["resnet", "unet", "audio"],
 )
 def test_cnns_are_integer_and_delegated_whole(export, build):
     qmodel, file = checked(export, build())
     file.assert_integer_inside()
     file.assert_delegated_whole()
     file.assert_int8_weights(qmodel)
+
+
+@pytest.mark.parametrize("names", [("swish", "sigmoid"), ("hard_swish", "hard_sigmoid")])
+def test_gated_cnns_are_integer_on_request_and_always_delegated_whole(export, names):
+    qmodel, file = checked(export, mobile_net(*names))
+    integer = export(qmodel, integer_io=True)
+    assert all(tensor["dtype"] != np.float32 for tensor in integer.tensors.values())
+    for written in (file, integer):
+        written.assert_delegated_whole()
+        written.assert_int8_weights(qmodel)
 
 
 @pytest.mark.filterwarnings("ignore:Not calibrated")

@@ -18,7 +18,7 @@ from kquant.converters.litert.wishes import ELEMENTWISE, Wishes
 from kquant.graph import Graph, Node
 from kquant.numerics import MIDDLE_CODE, Grid
 
-_COARSEST_PRODUCT = 2.0
+_COARSEST_PRODUCT = 1.4
 """In planned steps, as the root mean square over the channels."""
 
 
@@ -224,7 +224,7 @@ class Lowering:
         return self._if_fine(elementwise.multiply(self.file, x, factor, y, grids.reach(grid)), grid)
 
     def _if_fine(self, result: Codes | None, grid: Grid) -> Codes | None:
-        """MUL cannot choose its profile. Where that is far coarser than `grid`, float is better."""
+        """MUL cannot choose its profile. Where that is coarser than `grid`, float is better."""
         if result is None or self.wishes.integer_io:
             return result
         coarseness = np.sqrt(np.mean(np.square(result.grid.scale / grid.scale)))

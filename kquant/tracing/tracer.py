@@ -191,4 +191,4 @@ def _added_losses(block: keras.Layer) -> KerasCall:
         block.add_loss(list(inputs[1:]))
         return inputs[0]
 
-    return KerasCall(ops.Opaque("adds a loss in training"), block, run)
+    return KerasCall(ops.Opaque("adds a loss in training"), None, run)
