@@ -13,8 +13,10 @@ import tensorflow as tf
 from kquant.errors import KQuantError, first_line
 from kquant.interface import Port
 from kquant.layers.fake_quantize import FakeQuantize
+from kquant.layers.group import QuantizedGroup
 from kquant.layers.records import InputRange
 from kquant.layers.simulation import Simulation
+from kquant.layers.steps import StepLayer
 from kquant.loading import LoadedModel
 from kquant.numerics import sqnr
 from kquant.planner.cost import elements
@@ -115,12 +117,20 @@ def _disturbed(simulation: Simulation, inputs: list[np.ndarray], target: str) ->
     is_exact = target == simulation.config.target == "onednn"
     reach = _TIES if is_exact else _ROUNDINGS
 
+    def jittered(x: tf.Tensor, step: tf.Tensor) -> tf.Tensor:
+        return x + step * tf.random.stateless_uniform(tf.shape(x), (0, 0), -reach, reach)
+
     def quantize(quantizer: FakeQuantize, x: tf.Tensor) -> tf.Tensor:
         if not quantizer.site.rounds and target != "onednn":  # Those runtimes saturate it.
             x = tf.clip_by_value(x, *quantizer.limits())
-        noise = tf.random.stateless_uniform(tf.shape(x), (0, 0), -reach, reach)
-        return quantizer(x + noise * quantizer.scale)
+        return quantizer(jittered(x, quantizer.scale))
 
-    return [
-        y.numpy() for y in simulation.predict(list(map(tf.constant, inputs)), quantize=quantize)
-    ]
+    def run_step(layer: StepLayer, values: list[tf.Tensor]) -> list[tf.Tensor]:
+        if isinstance(layer, QuantizedGroup) and layer.mode == "dynamic":
+            return layer([jittered(values[0], layer.dynamic_scale(values[0]))])
+        return layer(values)
+
+    outputs = simulation.predict(
+        list(map(tf.constant, inputs)), quantize=quantize, run_step=run_step
+    )
+    return [y.numpy() for y in outputs]

@@ -95,10 +95,13 @@ class QuantizedGroup(StepLayer):
     def call(self, inputs: list[tf.Tensor], training: bool | None = None) -> list[tf.Tensor]:
         return [self.finish(self.project(inputs[0], training), inputs[1:], training)]
 
+    def dynamic_scale(self, x: tf.Tensor) -> tf.Tensor:
+        return tf.stop_gradient(float_ops.dynamic_scale(x, by_row=self.linear.op.kind == "dense"))
+
     def project(self, x: tf.Tensor, training: Any = False) -> tf.Tensor:
         """The linear layer and the affine layers after it."""
         if self.mode == "dynamic":
-            scale = tf.stop_gradient(float_ops.dynamic_scale(x, self.linear.op.kind == "dense"))
+            scale = self.dynamic_scale(x)
             x = round_through(x / scale) * scale
         kernel = self.kernel(training)
         if self.linear.op.kind == "embedding":

@@ -47,6 +47,16 @@ def test_weights_only_shrinks_the_file(model, tmp_path):
     assert_close(qmodel(x), kquant.load(tmp_path)(x), 90)
 
 
+def test_check_allows_for_ties_in_a_deep_dynamic_model(tmp_path):
+    def body(x):
+        for _ in range(24):
+            x = layers.LayerNormalization()(layers.Dense(128, "relu")(x))
+        return x
+
+    qmodel = kquant.quantize_model(model_of((32, 128), body), config=Config(mode="dynamic"))
+    assert qmodel.export(tmp_path).agreement_sqnr > 5
+
+
 @pytest.mark.parametrize("mode", ["dynamic", "weights_only"])
 def test_modes_on_a_transformer(mode, tmp_path):
     model = encoder()

@@ -35,7 +35,10 @@ def choose_and_apply(
         seen: A few of the other batches.
     """
     config = simulation.config
-    meter = NoiseMeter(simulation, held or seen)
+    candidates = _range_candidates(config)
+    plain = Recipe("minmax" if config.calibrator == "auto" else config.calibrator)
+    has_choice = candidates != [plain] or config.compensated_rounding
+    meter = NoiseMeter(simulation, (held or seen) if has_choice else seen[:1])
     if config.channel_scales or config.calibrator in ("auto", "mse"):
         statistics.sensitivities = sensitivities(simulation, seen[:2])
 
@@ -49,13 +52,11 @@ def choose_and_apply(
             winner.apply(simulation, statistics)
         return winner, lead
 
-    candidates = _range_candidates(config)
     chosen = candidates[0]
     if held and len(candidates) > 1:
         chosen = best(candidates, _CLEAR_WIN, "Choosing ranges")[0]
     for batch in held:
         statistics.observe(batch)
-    plain = Recipe("minmax" if config.calibrator == "auto" else config.calibrator)
     full = replace(chosen, compensated_rounding=config.compensated_rounding)
     _, sqnr = best(list(dict.fromkeys((plain, full))), 0.0, "Rounding weights")
     simulation.record.sqnr.assign(sqnr)
