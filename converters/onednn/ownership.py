@@ -8,6 +8,7 @@ from collections import Counter
 
 from kquant import ops
 from kquant.converters.ir import IntLinear, is_int8_conv
+from kquant.converters.onednn.portable import WindowPad
 from kquant.graph import Graph, Node
 
 
@@ -30,7 +31,7 @@ def owners(graph: Graph) -> set[Node]:
         if may_be_constant or summand in graph.outputs or summand == node.input:
             continue
         others = {reader for reader in graph.readers(summand) if reader is not node}
-        makes_no_alias = all(is_int8_conv(graph, reader) for reader in others)
+        makes_no_alias = all(is_int8_conv(graph, r) or isinstance(r.op, WindowPad) for r in others)
         if makes_no_alias and _all_precede(graph, others, node, position):
             found.add(node)
     return found
