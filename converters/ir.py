@@ -97,10 +97,15 @@ class IntLinear:
         return np.einsum("igo,gi->go", taps.reshape(inputs, groups, -1), values).ravel()
 
 
-def is_int8_conv(graph: Graph, node: Node) -> bool:
-    """Whether `node` is a plain or depthwise conv that reads codes."""
+def is_int8_linear(graph: Graph, node: Node, *kinds: ops.LinearKind) -> bool:
+    """Whether `node` is an IntLinear that reads codes, and of one of `kinds` if any are given."""
     return (
         isinstance(node.op, IntLinear)
-        and node.op.linear.kind in ("conv", "depthwise")
+        and (not kinds or node.op.linear.kind in kinds)
         and graph.tensors[node.input].grid is not None
     )
+
+
+def is_int8_conv(graph: Graph, node: Node) -> bool:
+    """Whether `node` is a plain or depthwise conv that reads codes."""
+    return is_int8_linear(graph, node, "conv", "depthwise")

@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from kquant import ops
-from kquant.converters.ir import Dequantize, IntLinear, Quantize, is_int8_conv
+from kquant.converters.ir import Dequantize, IntLinear, Quantize, is_int8_conv, is_int8_linear
 from kquant.converters.onednn.islands import form_islands
 from kquant.converters.onednn.kernels import MATMUL_ACTIVATIONS
 from kquant.converters.onednn.portable import WindowPad, stored_zero_point
@@ -68,7 +68,7 @@ def is_matmul(graph: Graph, node: Node) -> bool:
 def fuse_activations(graph: Graph) -> Graph:
     replacements: dict[Node, list[Node]] = {}
     for node in graph.nodes:
-        on_codes = isinstance(node.op, IntLinear) and graph.tensors[node.input].grid is not None
+        on_codes = is_int8_linear(graph, node)
         reader = graph.sole_reader(node.output, ops.Activation)
         if not (on_codes and reader and reader.op.name in MATMUL_ACTIVATIONS):
             continue

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from kquant import ops
 from kquant.compiling import traced
-from kquant.converters.ir import IntLinear
+from kquant.converters.ir import IntLinear, is_int8_linear
 from kquant.converters.onednn import kernels, portable
 from kquant.converters.onednn.fused import FusedPath, plain
 from kquant.converters.onednn.lowering import is_matmul, lower, widen_groups
@@ -33,7 +33,7 @@ def emit_model(graph: Graph, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
         tf.ensure_shape(x, graph.tensors[tensor].shape)
         for x, tensor in zip(inputs, graph.inputs, strict=True)
     ]
-    kernel_nodes = [node for node in graph.nodes if _uses_kernel(graph, node)]
+    kernel_nodes = [node for node in graph.nodes if is_int8_linear(graph, node)]
     is_narrow = all(np.abs(node.op.weights).max() <= _NARROW_WEIGHT for node in kernel_nodes)
     graph = widen_groups(widen_stems(merge_siblings(graph)))
     graph = _with_shared_functions(graph) if kernel_nodes else graph
@@ -104,10 +104,6 @@ def _never_empty(
 
 def _choose(conditions: list[tf.Tensor], if_all: Path, otherwise: Path) -> list[tf.Tensor]:
     return tf.nest.flatten(tf.cond(tf.reduce_all(conditions), if_all, otherwise))
-
-
-def _uses_kernel(graph: Graph, node: Node) -> bool:
-    return isinstance(node.op, IntLinear) and graph.tensors[node.input].grid is not None
 
 
 def _stored_weights(graph: Graph, node: Node) -> np.ndarray:

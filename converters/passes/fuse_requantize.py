@@ -2,14 +2,14 @@
 
 from dataclasses import replace
 
-from kquant.converters.ir import IntLinear, Quantize
+from kquant.converters.ir import Quantize, is_int8_linear
 from kquant.graph import Graph
 
 
 def fuse_requantize(graph: Graph) -> Graph:
     replacements = {}
     for node in graph.nodes:
-        if not isinstance(node.op, IntLinear) or graph.tensors[node.input].grid is None:
+        if not is_int8_linear(graph, node):
             continue
         quantize = graph.sole_reader(node.output, Quantize)
         if quantize and (not node.op.relu or graph.grid(quantize.output).has_zero_point(0)):

@@ -11,15 +11,14 @@ import numpy as np
 import tensorflow as tf
 
 from kquant import ops
-from kquant.converters.ir import IntLinear
+from kquant.converters.ir import is_int8_linear
 from kquant.graph import Graph, Node, Tensor
 
 
 def merge_siblings(graph: Graph) -> Graph:
     siblings: dict[str, list[Node]] = defaultdict(list)
     for node in graph.nodes:
-        is_dense = isinstance(node.op, IntLinear) and node.op.linear.kind == "dense"
-        on_codes = is_dense and graph.tensors[node.input].grid is not None
+        on_codes = is_int8_linear(graph, node, "dense")
         if on_codes and not node.op.relu and graph.tensors[node.output].grid is None:
             siblings[node.input].append(node)
     replacements: dict[Node, list[Node]] = {}

@@ -6,15 +6,14 @@ import numpy as np
 import tensorflow as tf
 
 from kquant import ops
-from kquant.converters.ir import IntLinear
+from kquant.converters.ir import IntLinear, is_int8_linear
 from kquant.graph import Graph, Node
 
 
 def transposed_as_conv(graph: Graph) -> Graph:
     replacements, tensors = {}, {}
     for node in graph.nodes:
-        is_transposed = isinstance(node.op, IntLinear) and node.op.linear.kind == "transposed"
-        if not is_transposed or graph.tensors[node.input].grid is None:
+        if not is_int8_linear(graph, node, "transposed"):
             continue
         conv, excess = _conv(node.op)
         strides, output = node.op.window.strides, graph.tensors[node.output]
