@@ -19,7 +19,7 @@ from kquant import ops
 from kquant.converters import reference
 from kquant.converters.freeze import freeze
 from kquant.converters.onednn import kernels
-from kquant.converters.onednn.serving import emit_model
+from kquant.converters.onednn.serving import Serving
 from kquant.converters.passes import optimize
 from kquant.graph import Graph, Node
 from kquant.numerics import sqnr
@@ -122,7 +122,8 @@ def assert_nodes_match_reference(graph, inputs):
     apart = Graph(tuple(nodes), tensors, tuple(fed), tuple(node.output for node in alone))
     if not alone:
         return
-    run = tf.function(lambda *inputs: emit_model(apart, inputs), autograph=False)
+    serving = Serving(apart)
+    run = tf.function(lambda *inputs: serving(inputs), autograph=False)
     for node, result in zip(alone, run(*(values[t] for t in fed.values())), strict=True):
         codes = result.numpy().astype(int)
         assert codes.shape == values[node.output].shape, node.name

@@ -7,7 +7,7 @@ import tensorflow as tf
 from kquant.compiling import traced
 from kquant.converters.onednn.kernels import require_kernels
 from kquant.converters.onednn.names import input_specs, port_names
-from kquant.converters.onednn.serving import emit_model
+from kquant.converters.onednn.serving import Serving
 from kquant.graph import Graph
 from kquant.interface import Interface, Runner
 
@@ -17,10 +17,11 @@ _INTERFACE_NODE = "kquant_interface"
 def write(graph: Graph, interface: Interface, path: Path) -> None:
     """Placeholders and output nodes are named after the model's inputs and outputs."""
     require_kernels()
+    serving = Serving(graph)
     with tf.Graph().as_default() as frozen:
         specs = input_specs(interface)
         inputs = [tf.compat.v1.placeholder(spec.dtype, spec.shape, spec.name) for spec in specs]
-        model = traced(lambda *inputs: emit_model(graph, inputs))
+        model = traced(lambda *inputs: serving(inputs))
         with tf.name_scope("kquant_model"):
             outputs = model(*inputs)
         for value, name in zip(outputs, port_names(interface)[len(inputs) :], strict=True):

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from kquant.converters.onednn.kernels import require_kernels
 from kquant.converters.onednn.names import input_specs
-from kquant.converters.onednn.serving import emit_model
+from kquant.converters.onednn.serving import Serving
 from kquant.graph import Graph
 from kquant.interface import INTERFACE_FILE, Interface, Runner, pack
 
@@ -17,13 +17,13 @@ from kquant.interface import INTERFACE_FILE, Interface, Runner, pack
 def write(graph: Graph, interface: Interface, path: Path) -> None:
     """Endpoints as Keras's own export has them: `serve`, and the signature `serving_default`."""
     require_kernels()
-    specs = input_specs(interface)
+    specs, serving = input_specs(interface), Serving(graph)
 
     @tf.function(input_signature=[pack(interface.input_nest, specs)], autograph=False)
     def serve(inputs: Any) -> Any:
         by_position = dict(zip(*map(tf.nest.flatten, (interface.input_nest, inputs)), strict=True))
         flat = [by_position[index] for index in range(len(specs))]
-        return pack(interface.output_nest, emit_model(graph, flat))
+        return pack(interface.output_nest, serving(flat))
 
     @tf.function(input_signature=specs, autograph=False)
     def serving_default(*inputs: tf.Tensor) -> dict[str, tf.Tensor]:

@@ -1,0 +1,113 @@
+"""Ways to run a batch other than as it came: in two halves, or filled if it is empty."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from kquant import ops
+from kquant.converters import reference
+from kquant.converters.ir import IntLinear
+from kquant.graph import Graph, Node, Tensor
+from kquant.planner.cost import positions
+
+Path = Callable[[Sequence[tf.Tensor]], list[tf.Tensor]]
+
+_LEAST_WORK = 1 << 28
+"""Multiply-accumulates in a batch, below which halving it gains nothing."""
+
+_TRIAL_LENGTH = 8
+"""Stands in for an unknown height, width or length."""
+
+
+def never_empty(path: Path, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+    """Run an empty batch as one blank sample: TensorFlow's float convs mislabel it too."""
+    if any(x.shape[:1].as_list() != [None] for x in inputs):
+        return path(inputs)
+    is_empty = tf.reduce_all([tf.equal(tf.shape(x)[0], 0) for x in inputs])
+    extra, filled = tf.cast(is_empty, tf.int32), []
+    for x in inputs:
+        blank = tf.zeros((), x.dtype)
+        filled.append(
+            tf.pad(x, [(0, extra)] + [(0, 0)] * (x.shape.rank - 1), constant_values=blank)
+        )
+        filled[-1].set_shape(x.shape)
+    end = tf.where(is_empty, 0, tf.int32.max)
+    return [y[:end] if y.shape[:1].as_list() == [None] else y for y in path(filled)]
+
+
+def in_halves(function: Any, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+    """The halves run side by side, so each uses the cores while the other is between kernels."""
+    function.add_to_graph()
+    types, middle = [y.dtype for y in function.outputs], tf.shape(inputs[0])[0] // 2
+    # Ordinary calls would be put in sequence if the function holds a DeepCopy or an Assert.
+    first, second = (
+        tf.raw_ops.PartitionedCall(
+            args=[*(x[half] for x in inputs), *function.captured_inputs], Tout=types, f=function
+        )
+        for half in (slice(middle), slice(middle, None))
+    )
+    results = zip(first, second, function.outputs, strict=True)
+    return [tf.ensure_shape(tf.concat(halves, 0), declared.shape) for *halves, declared in results]
+
+
+def is_worth_halving(graph: Graph, inputs: Sequence[tf.Tensor]) -> tf.Tensor:
+    work = sum(
+        positions(graph, node.output) * node.op.weights.size
+        for node in graph.nodes
+        if isinstance(node.op, IntLinear) and node.op.linear.kind != "embedding"
+    )
+    size, *others = (tf.shape(x)[0] for x in inputs)
+    is_large = size >= max(2, _LEAST_WORK // work)
+    return tf.reduce_all([is_large, *(tf.equal(size, other) for other in others)])
+
+
+def keeps_samples_apart(graph: Graph) -> bool:
+    """Whether every sample's result is the same in any batch."""
+    used = {*graph.inputs, *(tensor for node in graph.nodes for tensor in node.outputs)}
+    if any(graph.tensors[tensor].shape[:1] != (None,) for tensor in used):
+        return False
+    return all(_is_by_sample(graph, node) or _seems_by_sample(graph, node) for node in graph.nodes)
+
+
+def _is_by_sample(graph: Graph, node: Node) -> bool:
+    ranks = {len(graph.tensors[tensor].shape) for tensor in node.inputs}
+    return not isinstance(node.op, ops.Opaque | ops.Move) and len(ranks) == 1 and ranks != {1}
+
+
+def _seems_by_sample(graph: Graph, node: Node) -> bool:
+    """The user's own code has to be tried: on a faint batch and a loud one, apart and joined."""
+    generator = np.random.default_rng(0)
+    parts = [
+        [_trial(graph.tensors[tensor], size, loudness, generator) for tensor in node.inputs]
+        for size, loudness in ((1, 1e-2), (2, 1e3))
+    ]
+    try:
+        apart = _joined([reference.run_node(graph, node, part) for part in parts])
+        together = reference.run_node(graph, node, _joined(parts))
+        return all(map(_agree, apart, together))
+    except (ValueError, TypeError, tf.errors.OpError):  # It is particular about its inputs.
+        return False
+
+
+def _trial(
+    tensor: Tensor, size: int, loudness: float, generator: np.random.Generator
+) -> np.ndarray:
+    shape = (size, *(length or _TRIAL_LENGTH for length in tensor.shape[1:]))
+    if tensor.dtype == "float32":
+        return generator.random(shape, np.float32) * np.float32(loudness)
+    highest = 255 if tensor.dtype == "uint8" and loudness > 1 else 1
+    return generator.integers(0, highest, shape, endpoint=True).astype(tensor.dtype)
+
+
+def _joined(parts: Sequence[Sequence[np.ndarray]]) -> list[np.ndarray]:
+    return [np.concatenate(values) for values in zip(*parts, strict=True)]
+
+
+def _agree(apart: np.ndarray, together: np.ndarray) -> bool:
+    if apart.shape != together.shape:
+        return False
+    apart, together = (x.reshape(3, -1).astype(np.float32) for x in (apart, together))
+    slack = 1e-4 * np.abs(apart).max(1, keepdims=True)  # A NaN fails, since it proves nothing.
+    return bool(np.all(np.abs(apart - together) <= slack))
