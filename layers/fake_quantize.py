@@ -101,13 +101,12 @@ class FakeQuantize(StatefulLayer):
             self._follow(tf.stop_gradient(x), compile)
         if not self.site.rounds:
             return inputs
-        scale, (low, high), log_gain = self.scale, self.limits(), None
+        log_gain = self.log_gain * (1 - self.frozen) if training and self.learn_step else None
+        bounds = self.site.bounds if training else None
+        y, *rate = snap(x, self.scale, *self.limits(), bounds, log_gain, compile)
         if training:  # One sample is cheap, and enough to log.
-            rate = maybe_compiled(ranges.clipping_rate, compile)
-            self.clipped.assign(rate(self.site.bounds, tf.stop_gradient(x[:1]), scale, low, high))
-        if training and self.learn_step:
-            log_gain = self.log_gain * (1 - self.frozen)
-        return tf.cast(snap(x, scale, low, high, log_gain, compile), inputs.dtype)
+            self.clipped.assign(tf.stop_gradient(rate[0]))
+        return tf.cast(y, inputs.dtype)
 
     def limits(self) -> tuple[tf.Tensor, tf.Tensor]:
         """The lowest and highest value of each channel that the grid holds."""
@@ -146,11 +145,11 @@ class FakeQuantize(StatefulLayer):
         """Move the ranges toward this batch's, unless they are frozen."""
         measured = tf.equal(self.evidence.value, MEASURED)
         moves = ~(is_set(self.frozen) & measured)
+        if is_replicated():  # Replicas cannot exchange values inside a branch.
+            x = widest_of_replicas(maybe_compiled(ranges.extremes, compile)(x, self.channels))
 
-        def measure() -> tf.Tensor:
-            return widest_of_replicas(maybe_compiled(ranges.extremes, compile)(x, self.channels))
-
-        def update(seen: tf.Tensor) -> None:
+        def update() -> None:
+            seen = x if compile else ranges.extremes(x, self.channels)  # Of a fixed shape.
             root = self.family.members[0]
             members = self.family.members if root is self else [self]
             # Sites that differ only in name share one compiled function.
@@ -163,11 +162,7 @@ class FakeQuantize(StatefulLayer):
             self.ranges.assign(moved)
             self._assign(*grid)
 
-        if is_replicated():  # Replicas cannot exchange values inside a branch.
-            seen = measure()
-            tf.cond(moves, lambda: update(seen), lambda: None)
-        else:
-            tf.cond(moves, lambda: update(measure()), lambda: None)
+        tf.cond(moves, update, lambda: None)
 
     def clipping_rate(self, x: tf.Tensor) -> tf.Tensor:
         """See `ranges.clipping_rate`."""

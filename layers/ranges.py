@@ -10,6 +10,8 @@ import tensorflow as tf
 from kquant.numerics import MAX_CODE, MIDDLE_CODE
 from kquant.plan import Site
 
+Bounds = tuple[float | None, float | None]
+
 FAST, SLOW = 0.2, 0.01
 """How far a range moves toward a batch's. Clipping hurts more than slack, so it grows fast."""
 
@@ -37,7 +39,7 @@ def bounded(site: Site, ranges: tf.Tensor) -> tf.Tensor:
 def advance(
     sites: Sequence[Site],
     ranges: Sequence[tf.Tensor],
-    seen: tf.Tensor,
+    x: tf.Tensor,
     measured: tf.Tensor,
     profile: tf.Tensor,
     leads: bool,
@@ -47,9 +49,10 @@ def advance(
 
     Args:
         sites, ranges: Its own, and if it `leads` a family, those of the other members.
-        seen: The extremes of the batch.
+        x: The batch, or its extremes.
         measured: Whether its ranges come from data already.
     """
+    seen = extremes(x, profile.shape[0])
     # One overflowing batch, as happens in float16, must not poison the ranges.
     seen = bounded(sites[0], tf.where(tf.math.is_finite(seen), seen, ranges[0]))
     far_too_wide = 4 * tf.reduce_max(tf.abs(seen)) < tf.reduce_max(tf.abs(ranges[0]))
@@ -64,7 +67,7 @@ def advance(
 
 
 def clipping_rate(
-    bounds: tuple[float | None, float | None],
+    bounds: Bounds,
     x: tf.Tensor,
     scale: tf.Tensor,
     low: tf.Tensor,
@@ -75,7 +78,7 @@ def clipping_rate(
     return tf.reduce_mean(tf.cast((x < low - scale / 2) | (x > high + scale / 2), tf.float32))
 
 
-def _finite(bounds: tuple[float | None, float | None]) -> tuple[float, float]:
+def _finite(bounds: Bounds) -> tuple[float, float]:
     floor, ceiling = bounds
     return tf.float32.min if floor is None else floor, ceiling or tf.float32.max
 

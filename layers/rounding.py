@@ -7,6 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from kquant.compiling import traced
+from kquant.layers.ranges import Bounds, clipping_rate
 
 
 def maybe_compiled(function: Callable[..., Any], compile: bool) -> Callable[..., Any]:
@@ -28,32 +29,38 @@ def snap(
     scale: tf.Tensor,
     low: tf.Tensor,
     high: tf.Tensor,
+    bounds: Bounds | None = None,
     log_gain: tf.Tensor | None = None,
     compile: bool = False,
-) -> tf.Tensor:
+) -> list[tf.Tensor]:
     """Clip `x` to [low, high] and round it to a multiple of `scale`.
+
+    If `bounds` are given, the first sample's clipping rate follows in the result.
 
     Gradients reach `x` wherever it was not clipped. If `log_gain` is given, it gets the
     gradient of the logarithm of `scale`, as in learned step size quantization.
     """
 
     @tf.custom_gradient
-    def forward(x: tf.Tensor, *gain: tf.Tensor) -> tuple[tf.Tensor, Callable[..., Any]]:
-        y = maybe_compiled(_snap, compile)(x, scale, low, high)
+    def forward(x: tf.Tensor, *gain: tf.Tensor) -> tuple[list[tf.Tensor], Callable[..., Any]]:
+        y, *rate = maybe_compiled(_snap, compile)(x, scale, low, high, bounds)
 
-        def backward(dy: tf.Tensor) -> Any:
+        def backward(dy: tf.Tensor, *_: tf.Tensor) -> Any:
             dy = tf.convert_to_tensor(dy)
             if gain:
                 return maybe_compiled(_both_gradients, compile)(dy, x, y, low, high)
             return maybe_compiled(_input_gradient, compile)(dy, x, low, high)
 
-        return y, backward
+        return [y, *rate], backward
 
     return forward(x) if log_gain is None else forward(x, log_gain)
 
 
-def _snap(x: tf.Tensor, scale: tf.Tensor, low: tf.Tensor, high: tf.Tensor) -> tf.Tensor:
-    return tf.math.rint(tf.minimum(tf.maximum(x, low), high) * (1 / scale)) * scale
+def _snap(
+    x: tf.Tensor, scale: tf.Tensor, low: tf.Tensor, high: tf.Tensor, bounds: Bounds | None
+) -> list[tf.Tensor]:
+    y = tf.math.rint(tf.minimum(tf.maximum(x, low), high) * (1 / scale)) * scale
+    return [y] if bounds is None else [y, clipping_rate(bounds, x[:1], scale, low, high)]
 
 
 def _input_gradient(dy: tf.Tensor, x: tf.Tensor, low: tf.Tensor, high: tf.Tensor) -> tf.Tensor:
