@@ -90,7 +90,7 @@ class FusedPath:
         inputs, outputs = node.op.weights.shape[-2:]
         out_type = _QUANTIZED[self.graph.tensors[node.output].dtype]
         rows = _quantized(x if x.shape.rank == 2 else tf.reshape(x, (-1, inputs)))
-        weights = self.weights_of(node)
+        weights = _quantized(self.weights_of(node))
         activation = "relu" if node.op.relu else None
         if isinstance(node.op, ActivatedMatMul):
             activation = node.op.activation
@@ -116,7 +116,7 @@ class FusedPath:
                 summand = (_quantized(value), float(np.median(ratio)))
             return kernels.conv(
                 _quantized(x),
-                self.weights_of(node),
+                _quantized(self.weights_of(node)),
                 op.linear,
                 multiplier if output.grid else np.ones(()),
                 bias,

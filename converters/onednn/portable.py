@@ -97,9 +97,9 @@ def _int_linear(
     if op.linear.kind == "embedding":  # Stored one token a row, and only the rows used are read.
         tokens = tf.cast(inputs[0], tf.int32)
         tokens = tf.where(tokens < 0, tokens + len(op.scale), tokens)
-        rows = tf.cast(tf.gather(tf.bitcast(weights, tf.int8), tokens), tf.float32)
+        rows = tf.cast(tf.gather(weights, tokens), tf.float32)
         return rows * tf.gather(op.scale[:, None], tokens)
-    kernel = tf.reshape(tf.cast(tf.bitcast(weights, tf.int8), tf.float32), op.weights.shape)
+    kernel = tf.reshape(tf.cast(weights, tf.float32), op.weights.shape)
     x = centred(inputs[0], grid) if grid else inputs[0]
     if grid:  # Whole numbers, so the sums are as exact as the kernels' own.
         y = float_ops.linear(op.linear, x, kernel) * op.scale + op.bias

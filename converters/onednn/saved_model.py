@@ -17,13 +17,15 @@ from kquant.interface import INTERFACE_FILE, Interface, Runner, pack
 def write(graph: Graph, interface: Interface, path: Path) -> None:
     """Endpoints as Keras's own export has them: `serve`, and the signature `serving_default`."""
     require_kernels()
-    specs, serving = input_specs(interface), Serving(graph)
+    specs = input_specs(interface)
+    # Traced here, once: saving traces the functions below again.
+    model = tf.function(Serving(graph), autograph=False).get_concrete_function(specs)
 
     @tf.function(input_signature=[pack(interface.input_nest, specs)], autograph=False)
     def serve(inputs: Any) -> Any:
         by_position = dict(zip(*map(tf.nest.flatten, (interface.input_nest, inputs)), strict=True))
         flat = [by_position[index] for index in range(len(specs))]
-        return pack(interface.output_nest, serving(flat))
+        return pack(interface.output_nest, model(flat))
 
     @tf.function(input_signature=specs, autograph=False)
     def serving_default(*inputs: tf.Tensor) -> dict[str, tf.Tensor]:
@@ -34,7 +36,7 @@ def write(graph: Graph, interface: Interface, path: Path) -> None:
 
     module = tf.Module()
     module.serve = serve
-    module.captured = list(serve.get_concrete_function().variables)
+    module.captured = list(model.variables)
     signatures = dict.fromkeys(("serve", "serving_default"), serving_default)
     options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
     tf.saved_model.save(module, str(path), signatures, options)

@@ -99,9 +99,12 @@ def _never_inlined(function: Callable[..., list[tf.Tensor]]) -> Any:
 
 
 def _weight_constants(graph: Graph) -> WeightsOf:
-    """Adds each kernel once, outside the paths, so that they share it."""
+    """Adds each kernel once, outside the paths, so that they share it.
+
+    They are int8, since Grappler turns a qint8 constant into text and back, which takes seconds.
+    """
     constants = {
-        id(node.op.weights): tf.constant(_stored_weights(graph, node), tf.qint8, name="weights")
+        id(node.op.weights): tf.constant(_stored_weights(graph, node), tf.int8, name="weights")
         for node in graph.nodes
         if isinstance(node.op, IntLinear)
     }
@@ -112,7 +115,7 @@ def _weight_constants(graph: Graph) -> WeightsOf:
         if id(node.op.weights) in constants:
             return constants[id(node.op.weights)]
         # Lowering adds only depthwise kernels of ones, which need no storing.
-        return tf.bitcast(tf.ones(_stored_weights(graph, node).shape, tf.int8), tf.qint8)
+        return tf.ones(_stored_weights(graph, node).shape, tf.int8)
 
     return weights_of
 
