@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -17,6 +18,7 @@ _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 @contextmanager
 def staged(path: Path, is_folder: bool) -> Iterator[Path]:
     """A path to write to. If the block succeeds, what it wrote replaces `path`."""
+    check_local(path)
     path = path.resolve()
     try:
         _check_replaceable(path, is_folder)
@@ -34,6 +36,14 @@ def staged(path: Path, is_folder: bool) -> Iterator[Path]:
             f"Cannot write {str(path)!r}: {error.strerror or error}. Free some space or choose "
             "another path; any earlier export is unchanged."
         ) from error
+
+
+def check_local(path: Path) -> None:
+    """`Path` would take "gs://bucket" for a folder called "gs:", and lose the export there."""
+    if re.match(r"[a-z][a-z0-9]+:/", path.as_posix()):
+        raise KQuantError(
+            f"{path.parts[0]}// is not a local path. Export to a local one, and then copy it."
+        )
 
 
 def _check_replaceable(path: Path, is_folder: bool) -> None:

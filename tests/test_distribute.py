@@ -107,5 +107,5 @@ def test_two_workers_agree_and_only_the_chief_exports(tmp_path):
     with ThreadPoolExecutor(2) as pool:
         list(pool.map(work, range(2)))
     written = {path.name for path in tmp_path.iterdir()}
-    assert written == {"ranges0.npy", "ranges1.npy", "direct0", "best0.pb"}
+    assert written == {"ranges0.npy", "ranges1.npy", "direct0", "best0.pb", "best0.pb.best.json"}
     assert_as_one_replica(tmp_path / "direct0", *tmp_path.glob("*.npy"))

@@ -1,5 +1,7 @@
 """A quantize-aware model trains as any Keras model does."""
 
+import os
+
 import keras
 import numpy as np
 import pytest
@@ -152,11 +154,97 @@ def test_best_epoch_is_exported_checkpointed_and_restored(tmp_path):
     assert_close(outputs[1], kquant.load(export.report.path)(X), 35)
 
 
+def run_epochs(qmodel, export, scores, first=0):
+    """As a custom loop would. The head's bias marks each epoch's export with its number."""
+    export.set_model(qmodel)
+    for epoch, logs in enumerate(scores, first):
+        qmodel.get_layer("head").bias.assign(np.full(3, 1000.0 * epoch))
+        export.on_epoch_end(epoch, logs if isinstance(logs, dict) else {"loss": logs})
+    return export
+
+
+def exported_epoch(path):
+    return round(float(kquant.load(path)(X).mean()) / 1000)
+
+
+@pytest.fixture(scope="module")
+def marked():
+    return quantized(tiny_model(), X)
+
+
+@pytest.mark.parametrize("name", ["best", "best.pb"])
+def test_resumed_run_has_to_beat_the_export(marked, name, tmp_path):
+    path = tmp_path / name
+    first = run_epochs(marked, Int8Export(path), [1.0, 2.0], first=10)
+    resumed = run_epochs(marked, Int8Export(path), [1.5], first=12)
+    assert (exported_epoch(path), resumed.best, resumed.report) == (10, 1.0, first.report)
+    run_epochs(marked, Int8Export(path), [0.5], first=13)
+    run_epochs(marked, Int8Export(path), [0.7], first=11)  # From a checkpoint older than it.
+    assert exported_epoch(path) == 13
+    assert run_epochs(marked, Int8Export(path), [9.0], first=10).best == 9.0  # All over again.
+    assert exported_epoch(path) == 10
+    assert {file.name for file in tmp_path.iterdir()} == {name, f"{name}.best.json"}
+
+
+def test_score_of_another_run_or_export_is_not_taken_over(marked, tmp_path):
+    path = tmp_path / "best.pb"
+    run_epochs(marked, Int8Export(path), [1.0])
+    run_epochs(marked, Int8Export(path), [float("nan")])  # A new run, stopped before it exports.
+
+    def resume(epoch, logs, **options):
+        with pytest.warns(UserWarning, match="will replace it"):
+            run_epochs(marked, Int8Export(path, **options), [logs], epoch)
+        assert exported_epoch(path) == epoch
+
+    resume(1, 2.0)
+    quantized(tiny_model(), X).export(path)
+    resume(2, 3.0)
+    resume(3, {"mae": 4.0}, monitor="mae")
+    (tmp_path / "best.pb.best.json").write_text("{")
+    resume(4, {"mae": 5.0}, monitor="mae")
+
+
+def test_score_survives_a_stop_between_the_note_and_the_export(marked, tmp_path, monkeypatch):
+    path, move = tmp_path / "best.pb", os.replace
+
+    def interrupted(source, target):
+        if target == path:
+            raise KeyboardInterrupt
+        move(source, target)
+
+    export = run_epochs(marked, Int8Export(path), [2.0])
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(os, "replace", interrupted)
+        run_epochs(marked, export, [1.0], first=1)
+    assert run_epochs(marked, Int8Export(path), [3.0], first=2).best == 2.0
+    assert exported_epoch(path) == 0
+
+
+def test_validation_that_starts_late_is_still_what_counts(marked, tmp_path):
+    scores = [{"loss": 0.9}, {"loss": 0.8, "val_loss": 2.0}, {"loss": 0.7}]
+    run_epochs(marked, Int8Export(tmp_path / "best.pb"), scores)
+    scores = [{"loss": 0.6}, {"loss": 0.5, "val_loss": 3.0}]
+    assert run_epochs(marked, Int8Export(tmp_path / "best.pb"), scores, first=3).best == 2.0
+    assert exported_epoch(tmp_path / "best.pb") == 1
+
+
+def test_direction_goes_by_the_metric_and_not_by_its_output(tmp_path):
+    maximizes = Int8Export(tmp_path)._maximizes
+    assert all(map(maximizes, ["val_accuracy", "val_psnr", "dice", "loss_head_auc", "mean_io_u"]))
+    assert not any(map(maximizes, ["val_loss", "score_mae", "dice_loss", "false_positives"]))
+    with pytest.warns(UserWarning, match="Set `mode`"):
+        assert not maximizes("bleu")
+
+
 def test_backup_and_restore_ends_as_an_unbroken_run_does(tmp_path):
     def run(*extra):
         backup = keras.callbacks.BackupAndRestore(str(tmp_path / "backup"))
-        qmodel = wrapped()
-        return qmodel, fit(qmodel, Calibration(X), backup, FreezeBatchNorm(1), *extra, epochs=3)
+        qmodel, schedule = wrapped(), [Calibration(X), FreezeBatchNorm(1)]
+        schedule += [after_each_epoch(script), Int8Export(tmp_path / "best.pb"), backup]
+        return qmodel, fit(qmodel, *schedule, *extra, epochs=3)
+
+    def script(epoch, logs):
+        logs["val_loss"] = float(epoch)
 
     def interrupt(epoch, logs):
         if epoch == 1:
@@ -165,7 +253,9 @@ def test_backup_and_restore_ends_as_an_unbroken_run_does(tmp_path):
     unbroken, _ = run()
     with pytest.raises(InterruptedError):
         run(after_each_epoch(interrupt))
+    best = (tmp_path / "best.pb").read_bytes()
     resumed, history = run()
+    assert (tmp_path / "best.pb").read_bytes() == best
     assert len(history["loss"]) == 1
     np.testing.assert_allclose(ranges(resumed), ranges(unbroken), 1e-5)
     np.testing.assert_allclose(resumed(X), unbroken(X), atol=1e-5)
@@ -197,8 +287,10 @@ def test_misused_callbacks_say_how(trained, tmp_path):
         FreezeBatchNorm(-1)
     with pytest.raises(kquant.KQuantError, match="`format`"):
         Int8Export(tmp_path, format="coreml")
+    with pytest.raises(kquant.KQuantError, match="not a local path"):
+        Int8Export("gs://bucket/best")
     with pytest.raises(kquant.KQuantError, match="choose one of"):
-        Int8Export(tmp_path, monitor="accuracy").on_epoch_end(0, {"loss": 1.0})
+        run_epochs(wrapped(), Int8Export(tmp_path, monitor="accuracy"), [1.0])
     with pytest.warns(UserWarning, match="wrote nothing"):
         Int8Export(tmp_path).on_train_end()
 

@@ -1,0 +1,80 @@
+"""The note beside an `Int8Export` that tells a resumed run how good the export is.
+
+It cannot live in the model: a checkpoint may be older than the export.
+"""
+
+import hashlib
+import json
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from kquant.formats import SAVED_MODEL, format_of
+from kquant.model import QuantizedModel
+from kquant.reports import ExportReport
+from kquant.staging import staged
+from kquant.workers import destination
+
+
+@dataclass(frozen=True)
+class Best:
+    """An export and what it scored. `first_epoch` is where the run that wrote it began."""
+
+    monitor: str
+    value: float
+    first_epoch: int
+    report: ExportReport
+
+
+def write_best(
+    model: QuantizedModel, path: Path, monitor: str, value: float, first_epoch: int
+) -> Best:
+    """Export `model` to `path`, and note its score."""
+    is_folder = format_of(path) is SAVED_MODEL
+    with destination(model, path) as final, staged(final, is_folder) as draft:
+        best = Best(monitor, value, first_epoch, replace(model.export(draft), path=""))
+        # The note moves first and covers both exports, so it holds wherever a kill falls.
+        notes = {**_current_note(final), _digest(draft): asdict(best)}
+        with staged(_note_path(final), is_folder=False) as note:
+            note.write_text(json.dumps(notes, indent=2))
+    return replace(best, report=replace(best.report, path=str(path)))
+
+
+def read_best(path: Path) -> Best | None:
+    """None if there is no note, or if the export has been replaced since."""
+    try:
+        (note,) = _current_note(path).values()
+        return Best(**{**note, "report": ExportReport(**{**note["report"], "path": str(path)})})
+    except (ValueError, TypeError, KeyError):
+        return None
+
+
+def forget_best(model: QuantizedModel, path: Path) -> None:
+    with destination(model, path) as final, suppress(OSError):  # Writing will report it.
+        _note_path(final).unlink()
+
+
+def has_export(path: Path) -> bool:
+    return _main_file(path).is_file()
+
+
+def _current_note(path: Path) -> dict[str, Any]:
+    try:
+        notes, digest = json.loads(_note_path(path).read_text()), _digest(path)
+        return {digest: notes[digest]}
+    except (OSError, ValueError, TypeError, KeyError):
+        return {}
+
+
+def _note_path(path: Path) -> Path:
+    return Path(f"{path.resolve()}.best.json")
+
+
+def _main_file(path: Path) -> Path:
+    return path / "saved_model.pb" if path.is_dir() else path
+
+
+def _digest(path: Path) -> str:
+    with _main_file(path).open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
