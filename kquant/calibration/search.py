@@ -48,8 +48,6 @@ def choose_and_apply(
             recipe.apply(simulation, statistics)
             if (score := meter.sqnr()) > lead + margin:
                 winner, lead = recipe, score
-        if winner is not recipes[-1]:
-            winner.apply(simulation, statistics)
         return winner, lead
 
     chosen = candidates[0]
@@ -58,7 +56,9 @@ def choose_and_apply(
     for batch in held:
         statistics.observe(batch)
     full = replace(chosen, compensated_rounding=config.compensated_rounding)
-    _, sqnr = best(list(dict.fromkeys((plain, full))), 0.0, "Rounding weights")
+    winner, sqnr = best(list(dict.fromkeys((plain, full))), 0.0, "Rounding weights")
+    if winner != full:  # The last one tried is still in place.
+        winner.apply(simulation, statistics)
     simulation.record.sqnr.assign(sqnr)
 
 
