@@ -14,7 +14,7 @@ from kquant.formats import SAVED_MODEL, format_of
 from kquant.model import QuantizedModel
 from kquant.reports import ExportReport
 from kquant.staging import staged
-from kquant.workers import destination
+from kquant.workers import is_chief
 
 
 @dataclass(frozen=True)
@@ -31,12 +31,13 @@ def write_best(
     model: QuantizedModel, path: Path, monitor: str, value: float, first_epoch: int
 ) -> Best:
     """Export `model` to `path`, and note its score."""
-    is_folder = format_of(path) is SAVED_MODEL
-    with destination(model, path) as final, staged(final, is_folder) as draft:
+    if not is_chief(model):  # It checks an export too, and throws that away.
+        return Best(monitor, value, first_epoch, model.export(path))
+    with staged(path, is_folder=format_of(path) is SAVED_MODEL) as draft:
         best = Best(monitor, value, first_epoch, replace(model.export(draft), path=""))
         # The note moves first and covers both exports, so it holds wherever a kill falls.
-        notes = {**_current_note(final), _digest(draft): asdict(best)}
-        with staged(_note_path(final), is_folder=False) as note:
+        notes = {**_current_note(path), _digest(draft): asdict(best)}
+        with staged(_note_path(path), is_folder=False) as note:
             note.write_text(json.dumps(notes, indent=2))
     return replace(best, report=replace(best.report, path=str(path)))
 
@@ -51,8 +52,9 @@ def read_best(path: Path) -> Best | None:
 
 
 def forget_best(model: QuantizedModel, path: Path) -> None:
-    with destination(model, path) as final, suppress(OSError):  # Writing will report it.
-        _note_path(final).unlink()
+    if is_chief(model):
+        with suppress(OSError):  # There is none, or writing will report the fault.
+            _note_path(path).unlink()
 
 
 def has_export(path: Path) -> bool:

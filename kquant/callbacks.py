@@ -110,7 +110,7 @@ class Int8Export(_Callback):
             raise KQuantError(f"`mode` must be 'auto', 'min' or 'max'; received {mode!r}.")
         format_of(Path(path), format)  # Refuse a bad format or path now, not after an epoch.
         check_local(Path(path))
-        self.path, self.monitor, self.mode, self.format = path, monitor, mode, format
+        self.path, self.monitor, self.mode = path, monitor, mode
         self.best: float | None = None
         self.report: ExportReport | None = None
         self._picks_monitor = monitor is None
