@@ -1,8 +1,8 @@
 """What to quantize, and how."""
 
 import math
-from collections.abc import Collection, Sequence
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import asdict, dataclass, fields, replace
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -37,8 +37,9 @@ class Rule:
                 f"A Rule matches a name pattern or a layer class; received {self.match!r}. "
                 "To pick one layer, pass its name."
             )
-        _check_choice("mode", self.mode, (*MODES, None))
-        _check_choice("weight_bits", self.weight_bits, (*range(2, 9), None))
+        _choose(self, "mode", (*MODES, None))
+        _choose(self, "weight_bits", (*range(2, 9), None))
+        _choose(self, "per_channel", (True, False, None))
 
     @property
     def pattern(self) -> str:
@@ -108,11 +109,13 @@ class Config:
     learn_steps: bool = True
 
     def __post_init__(self) -> None:
-        _check_choice("target", self.target, tuple(TARGETS))
-        _check_choice("mode", self.mode, MODES)
-        _check_choice("weight_bits", self.weight_bits, tuple(range(2, 9)))
-        _check_choice("calibrator", self.calibrator, CALIBRATORS)
-        rules = (self.rules,) if isinstance(self.rules, Rule) else tuple(self.rules)
+        _choose(self, "target", tuple(TARGETS))
+        _choose(self, "mode", MODES)
+        _choose(self, "weight_bits", tuple(range(2, 9)))
+        _choose(self, "calibrator", CALIBRATORS)
+        for switch in (field.name for field in fields(self) if field.type is bool):
+            _choose(self, switch, (True, False))
+        rules = tuple(self.rules) if isinstance(self.rules, Iterable) else (self.rules,)
         if not all(isinstance(rule, Rule) for rule in rules):
             raise KQuantError(f"`rules` must be a list of kquant.Rule; received {self.rules!r}.")
         object.__setattr__(self, "rules", rules)
@@ -149,10 +152,12 @@ class Config:
         return Config(**{**stored, "rules": [Rule(**rule) for rule in stored["rules"]]})
 
 
-def _check_choice(name: str, value: object, choices: tuple[object, ...]) -> None:
-    if value not in choices:
+def _choose(options: Rule | Config, name: str, choices: tuple[object, ...]) -> None:
+    """Check an option, and swap a NumPy scalar for the plain value, which can be saved."""
+    if (value := getattr(options, name)) not in choices:
         listed = ", ".join(repr(choice) for choice in choices if choice is not None)
         raise KQuantError(f"`{name}` must be one of {listed}; received {value!r}.")
+    object.__setattr__(options, name, choices[choices.index(value)])
 
 
 def _checked_range(value: Any) -> tuple[float, float]:

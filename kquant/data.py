@@ -83,7 +83,7 @@ def _pieces(data: Any, interface: Interface, steps: int | None) -> Iterator[Batc
     if is_list and not data:
         return
     if _is_in_memory(data) and not (is_list and _lists_elements(data, interface)):
-        yield _inputs_of(data, interface, may_be_sample=False)
+        yield _inputs_of(data, interface, is_streamed=False)
         return
     may_be_endless, count = steps is None and not _has_known_end(data), 0
     for element in itertools.islice(_iterate(data), steps):
@@ -94,7 +94,7 @@ def _pieces(data: Any, interface: Interface, steps: int | None) -> Iterator[Batc
                 stacklevel=2,
             )
             return
-        piece = _inputs_of(element, interface, may_be_sample=True)
+        piece = _inputs_of(element, interface, is_streamed=True)
         count += max(len(piece[0]), 1)
         yield piece
 
@@ -122,17 +122,21 @@ def _has_known_end(data: Any) -> bool:
     return bool(data.cardinality() >= 0)
 
 
-def _inputs_of(element: Any, interface: Interface, may_be_sample: bool) -> Batch:
-    """The first reading that fits: without labels or whole, as a batch or as one sample."""
-    readings = [element[0]] if _is_labelled(element) else []
-    if not readings or len(interface.inputs) > 1:
-        readings.append(element)
-    errors = []
-    for is_sample, reading in itertools.product((False, True)[: 1 + may_be_sample], readings):
+def _inputs_of(element: Any, interface: Interface, is_streamed: bool) -> Batch:
+    """The first reading that fits: without labels or whole, as one sample or as a batch."""
+    parts = [element[0]] if _is_labelled(element) else []
+    if not parts or len(interface.inputs) > 1:
+        parts.append(element)
+    # A sample comes first: one with a single channel could pass for a batch with none.
+    readings = list(itertools.product((True, False) if is_streamed else (False,), parts))
+    if is_streamed and isinstance(element, list) and _is_labelled(tuple(element)):
+        readings.append((False, element[0]))  # `[x, y]`, as a PyTorch DataLoader yields.
+    errors: dict[bool, KQuantError] = {}
+    for is_sample, part in readings:
         try:
-            inputs = interface.flatten_inputs(reading, is_sample)
+            inputs = interface.flatten_inputs(part, is_sample)
         except KQuantError as error:
-            errors.append(error)
+            errors.setdefault(is_sample, error)
             continue
         if len({len(array) for array in inputs}) > 1:
             raise KQuantError(
@@ -140,7 +144,7 @@ def _inputs_of(element: Any, interface: Interface, may_be_sample: bool) -> Batch
                 "Give each input one entry for every sample."
             )
         return inputs
-    raise errors[0]
+    raise errors[False]
 
 
 def _regrouped(pieces: Iterable[Batch], size: int) -> Iterator[Batch]:
@@ -149,7 +153,8 @@ def _regrouped(pieces: Iterable[Batch], size: int) -> Iterator[Batch]:
         room = size
         for piece in alike:
             while len(piece[0]):
-                waiting.append([array[:room] for array in piece])
+                # Copied, since a generator may refill one buffer for each batch.
+                waiting.append([array[:room].copy() for array in piece])
                 piece, room = [array[room:] for array in piece], room - len(waiting[-1][0])
                 if not room:
                     yield [np.concatenate(parts) for parts in zip(*waiting, strict=True)]

@@ -171,6 +171,17 @@ def test_distillation_with_learned_steps_wins_back_low_bit_loss():
     assert all(np.any(group.weight_quantizer.log_gain) for group in qmodel.simulation.groups)
 
 
+def test_masked_logits_do_not_blind_the_search():
+    def body(x):
+        return layers.Softmax()(keras.ops.where(x[:, :4] > -1, layers.Dense(4)(x), -np.inf))
+
+    model = model_of((6,), body)
+    x = samples(model, 32)
+    x[:, 0] = 0
+    qmodel = kquant.quantize_model(model, x, config=kquant.Config(force_int8=True))
+    assert (np.asarray(model(x)) == 0).any() and 30 < qmodel.calibration_sqnr < 60
+
+
 def test_collapse_is_never_a_plain_success(tmp_path):
     first = layers.Dense(4, use_bias=False)
     model = model_of((2,), first)

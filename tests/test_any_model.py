@@ -19,6 +19,7 @@ from support import (
     round_trip,
     train_and_export,
 )
+from tiny import ranges
 
 import kquant
 from kquant.converters import reference
@@ -184,6 +185,26 @@ def test_tied_weights_stay_tied_and_apart_from_the_float_model(tmp_path):
     np.testing.assert_array_equal(encoder.kernel, before)
 
 
+def test_two_layers_with_one_kernel_train_one_variable_and_have_a_range_each(tmp_path):
+    first, second = layers.Dense(6, name="first"), layers.Dense(6, name="second")
+    for layer in (first, second):
+        layer.build((None, 6))
+    second._tracker.unlock()  # Keras has no public way to tie two kernels.
+    second._untrack_variable(second.kernel)
+    second._kernel = first.kernel
+    model = model_of((6,), lambda x: second(first(x) * 20))
+    qmodel, x = round_trip(model, tmp_path), samples(model, 8)
+    qmodel.compile("adam", "mse")
+    qmodel.train_on_batch(x, x)
+    (kernel,) = (weight for weight in qmodel.trainable_weights if weight.name == "kernel")
+    assert kernel is qmodel.get_layer("first").kernel is qmodel.get_layer("second").kernel
+    assert not np.array_equal(kernel, first.kernel)
+    narrow, wide = (
+        qmodel.simulation.grids.grid(g.contents.inputs[0]) for g in qmodel.simulation.groups
+    )
+    assert wide.scale.max() > 5 * narrow.scale.max()
+
+
 @pytest.mark.parametrize(
     "spellings",
     [
@@ -334,6 +355,15 @@ def test_embedding_mask_reaches_recurrent_layers_and_the_loss(tmp_path):
     assert losses[1] == pytest.approx(losses[0], rel=0.05)
 
 
+def test_one_hot_lookup_feeds_an_int8_layer():
+    lookup = layers.IntegerLookup(vocabulary=[3, 5, 7], output_mode="one_hot")
+    model = keras.Sequential([keras.Input((1,), dtype="int64"), lookup, layers.Dense(4)])
+    x = np.arange(8)[:, None]
+    qmodel = quantized(model, x, bias_correction=True)
+    assert share(qmodel) == 1
+    assert_close(model(x), qmodel(x), 35)
+
+
 def test_integer_outputs_are_left_alone(tmp_path):
     model = model_of((8,), lambda x: ops.argmax(layers.Dense(6)(x)[:, :4], -1))
     x = samples(model, 64)
@@ -355,6 +385,19 @@ def test_nested_inputs_and_outputs_keep_names_and_order(tmp_path):
     assert set(
         tf.saved_model.load(tmp_path).signatures["serving_default"].structured_input_signature[1]
     ) == {"a", "z"}
+
+
+def test_each_input_of_a_deep_nest_is_calibrated_on_its_own_data(tmp_path):
+    z, y, a = (keras.Input((4,), name=name) for name in "zya")
+    model = keras.Model({"pair": [z, y], "a": a}, [layers.Dense(2)(x) for x in (z, y, a)])
+    x = IMAGES[:, 0, 0]
+    data = {"pair": [x, x * 100], "a": x / 100}
+    qmodel = quantized(
+        model, tf.data.Dataset.from_tensor_slices(({"z": x, "y": x * 100, "a": x / 100}, x))
+    )
+    qmodel.export(tmp_path / "int8.pb")
+    assert_close(model(data), kquant.load(tmp_path / "int8.pb")(data), 30)
+    np.testing.assert_array_equal(ranges(qmodel), ranges(quantized(model, data)))
 
 
 def test_unknown_height_and_width(tmp_path):

@@ -1,6 +1,7 @@
 """Odd input works, or gets a KQuantError that names the cause."""
 
 import itertools
+import json
 import shutil
 
 import keras
@@ -13,7 +14,7 @@ from tiny import X, Y, are_equal, ranges, tiny_model, values
 
 import kquant
 from kquant import data
-from kquant.interface import INTERFACE_FILE
+from kquant.interface import INTERFACE_FILE, Interface, Port
 
 PIXELS = np.random.default_rng(0).integers(0, 256, X.shape).astype("float32")
 
@@ -36,6 +37,13 @@ def used_up():
     generator = (x for x in [X])
     next(generator)
     return generator
+
+
+def refilled_buffer():
+    buffer = np.empty_like(PIXELS[:4])
+    for batch in np.split(PIXELS, 8):
+        buffer[:] = batch
+        yield buffer
 
 
 class Pixels(keras.utils.PyDataset):
@@ -65,6 +73,9 @@ FORMS = {
     "unbatched dataset": lambda: dataset(PIXELS),
     "PyDataset": Pixels,
     "generator": lambda: ((x, None) for x in np.split(PIXELS, 8)),
+    "generator of lists": lambda: ([x, x] for x in np.split(PIXELS, 8)),
+    "generator of lists of samples": lambda: (list(x) for x in np.split(PIXELS, 16)),
+    "generator with one buffer": refilled_buffer,
 }
 
 
@@ -73,6 +84,17 @@ def test_every_form_of_data_is_read_alike(qmodel, form):
     read = [x for (x,) in data.batches(FORMS[form](), qmodel.interface, 16)]
     assert are_equal(read, np.split(PIXELS, 2))
     assert {x.dtype.name for x in read} == {"float32"}
+
+
+@pytest.mark.parametrize(
+    "form", [list, dataset, lambda x: dataset(x).batch(3), lambda x: dataset(x[..., 0]).batch(3)]
+)
+def test_grey_image_of_any_size_is_not_taken_for_a_batch(form):
+    grey, interface = (
+        PIXELS[..., :1],
+        Interface((Port("x", (None,) * 3 + (1,), "float32"),), (), 0, 0),
+    )
+    assert are_equal(*data.batches(form(grey), interface, 32), [grey])
 
 
 def test_form_of_data_does_not_change_the_ranges(qmodel):
@@ -131,6 +153,14 @@ def test_weights_that_are_not_finite_are_named(qmodel, layer, value, tmp_path):
         weight.assign(before)
 
 
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+def test_training_batch_that_is_not_finite_spares_the_ranges(value):
+    qmodel = quantized(tiny_model(), X)
+    qmodel.freeze_batch_norm()
+    qmodel(poisoned(X, value), training=True)
+    assert_close(tiny_model()(X), qmodel(X), 25)
+
+
 def test_wrong_kinds_of_model(qmodel, monkeypatch):
     with refused("not built"):
         kquant.quantize_model(keras.Sequential([layers.Dense(2)]))
@@ -156,6 +186,27 @@ def test_channels_first_stays_float_and_right(tmp_path):
     report = quantized(model, X).export(tmp_path / "int8")
     assert "channels_first" in report.float_layers["first"]
     assert_close(model(X), kquant.load(tmp_path / "int8")(X), 25)
+
+
+def test_float64_input_is_named_as_the_reason_for_float():
+    model = keras.Sequential([keras.Input((4,), dtype="float64"), layers.Dense(3, name="head")])
+    assert "input is float64" in kquant.summary(kquant.quantize_model(model)).float_layers["head"]
+
+
+def test_options_from_numpy_can_be_saved_and_wrong_switches_are_named():
+    rule = kquant.Rule("head", weight_bits=np.int64(6), per_channel=np.False_)
+    config = kquant.Config(rules=rule, weight_bits=np.int64(4), reduce_range=np.True_)
+    assert kquant.Config.from_dict(json.loads(json.dumps(config.to_dict()))) == config
+    for name, value in {"per_channel": "no", "rules": None}.items():
+        with refused(f"`{name}` must be"):
+            kquant.Config(**{name: value})
+
+
+def test_remote_path_is_not_taken_for_a_local_folder(qmodel, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with refused("gs:// is not a local path"):
+        qmodel.export("gs://bucket/int8")
+    assert not any(tmp_path.iterdir())
 
 
 @pytest.mark.parametrize("suffix", [".pb", ".onnx", ".tflite", ".keras", ""])

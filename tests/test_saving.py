@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from keras import layers
 from support import ROOT, assert_close, quantized, run_python
-from tiny import X, Y, ranges, tiny_model
+from tiny import X, Y, are_equal, ranges, tiny_model
 
 import kquant
 
@@ -16,11 +16,13 @@ FIXTURES = ROOT / "tests/fixtures"
 
 RESUME = """
 import sys, kquant, keras, numpy as np
-from tiny import X, Y
+from tiny import X, Y, tiny_model
 qmodel = keras.models.load_model(f"{sys.argv[1]}/qat.keras")
 loaded = qmodel(X)
 qmodel.train_on_batch(X, Y)
 np.savez(f"{sys.argv[1]}/y.npz", loaded, qmodel(X))
+again = kquant.quantize_model(tiny_model(), X, config=qmodel.simulation.config)
+np.savez(f"{sys.argv[1]}/calibrated.npz", *again.get_weights())
 """
 
 
@@ -52,12 +54,14 @@ def edited(path, edit):
     return path
 
 
-def test_new_process_gives_the_same_outputs_and_the_same_next_step(tmp_path):
+def test_new_process_gives_the_same_outputs_next_step_and_calibration(tmp_path):
     qmodel = quantized(tiny_model(), X, compensated_rounding=True, bias_correction=True)
+    calibrated = qmodel.get_weights()
     qmodel.compile("adam", "mse")
     qmodel.train_on_batch(X, Y)
     qmodel.save(tmp_path / "qat.keras")
     run_python(RESUME, tmp_path)
+    assert are_equal(calibrated, np.load(tmp_path / "calibrated.npz").values())
     loaded, stepped = np.load(tmp_path / "y.npz").values()
     np.testing.assert_array_equal(loaded, qmodel(X))
     qmodel.train_on_batch(X, Y)
@@ -90,6 +94,21 @@ def test_stored_files_of_version_1_still_work(tmp_path):
         assert_close(expected, kquant.load(path)(x), 40)
     assert np.isfinite(qmodel.train_on_batch(X, Y))
     assert qmodel.get_config()["format_version"] == 1
+
+
+@pytest.mark.parametrize("damage", ["truncated", "flipped bit"])
+def test_damaged_file_never_loads(damage, tmp_path):
+    """Keras opens the archive before kquant is called, so `load_model`'s errors are its own."""
+    whole = bytearray((FIXTURES / "version1.keras").read_bytes())
+    if damage == "truncated":
+        del whole[len(whole) // 2 :]
+    else:
+        whole[len(whole) // 2] ^= 1
+    (path := tmp_path / "qat.keras").write_bytes(whole)
+    with pytest.raises((ValueError, zipfile.BadZipFile), match=r"zip file|Bad CRC"):
+        keras.models.load_model(path)
+    with pytest.raises(kquant.KQuantError, match="damaged"):
+        kquant.load(path)
 
 
 @pytest.mark.parametrize(

@@ -75,6 +75,29 @@ def test_compile_options_change_no_value(trained, option):
     assert_trained_alike(trained[2], qmodel)
 
 
+def test_inference_is_the_same_with_and_without_xla(trained):
+    qmodel = trained[2]
+    assert_close(qmodel(X), tf.function(qmodel, jit_compile=True)(X), 60)
+
+
+def test_freezing_acts_on_a_custom_step_that_is_already_compiled():
+    qmodel = wrapped()
+    step = tf.function(lambda x: qmodel(x, training=True))
+
+    def moves(x):
+        before = statistics(qmodel), ranges(qmodel)
+        step(x)
+        after = statistics(qmodel), ranges(qmodel)
+        return [not np.array_equal(*pair) for pair in zip(before, after, strict=True)]
+
+    assert moves(X) == [True, True]
+    qmodel.freeze_batch_norm()
+    assert moves(X * 2) == [False, True]
+    qmodel.freeze_ranges()
+    assert moves(X * 3) == [False, False]
+    assert step.experimental_get_tracing_count() == 1
+
+
 def test_gradient_tape_loop_equals_fit(trained):
     qmodel = wrapped()
     for x, y in zip(np.split(X, 4), np.split(Y, 4), strict=True):

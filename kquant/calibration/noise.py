@@ -18,6 +18,8 @@ class NoiseMeter:
     def __init__(self, simulation: Simulation, batches: Sequence[Batch]) -> None:
         self._simulation, self._batches = simulation, batches
         self._expected = _joined([self._in_float(batch) for batch in batches])
+        # Masked logits are infinite on purpose.
+        self._finite = [np.isfinite(y) for y in self._expected]
         self._simulate = compiled(simulation, self._simulated)
 
     def _in_float(self, batch: Batch) -> list[tf.Tensor]:
@@ -33,9 +35,8 @@ class NoiseMeter:
     def sqnr(self) -> float:
         """In dB, with the outputs weighted equally whatever their sizes."""
         actual = _joined([self._simulate(batch) for batch in self._batches])
-        noise = np.mean(
-            [10 ** (-sqnr(*pair) / 10) for pair in zip(self._expected, actual, strict=True)]
-        )
+        outputs = zip(self._expected, actual, self._finite, strict=True)
+        noise = np.mean([10 ** (-sqnr(want[at], got[at]) / 10) for want, got, at in outputs])
         return float(-10 * np.log10(noise)) if noise else float("inf")
 
 

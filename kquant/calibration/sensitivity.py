@@ -23,6 +23,7 @@ def sensitivities(simulation: Simulation, batches: Sequence[Batch]) -> dict[str,
         values: dict[str, tf.Tensor] = {}
         simulation.run_float(inputs, {*rounded, *simulation.scored}, values.__setitem__)
         outputs = [values[t] for t in simulation.scored if values[t].dtype == tf.float32]
+        outputs = [tf.where(tf.math.is_finite(y), y, 0.0) for y in outputs]  # Masked logits.
         directions = [
             tf.random.stateless_normal(tf.shape(y), (index, 0)) / (tf.norm(y) + 1e-20)
             for index, y in enumerate(outputs)

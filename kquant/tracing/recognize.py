@@ -26,6 +26,8 @@ _TRAINING_ONLY = (
     layers.Identity,
 )
 
+_LOOKUPS = (layers.IntegerLookup, layers.StringLookup, layers.TextVectorization)
+
 _MASK_READERS = (layers.BatchNormalization, layers.GlobalAveragePooling1D, layers.Multiply)
 
 POINTWISE = {
@@ -100,11 +102,20 @@ def opaque_call(call: RecordedCall, reason: str | None) -> KerasCall:
         return keras_call(call, ops.Opaque("attention's products have no int8 kernel", True), True)
     name = stock_name(call.operation)
     kind = call.operation.activation if name == "Activation" else type(call.operation)
-    reason = reason or obstacle(call) or f"no int8 kernel for {getattr(kind, '__name__', name)}"
+    reason = reason or obstacle(call) or _wrong_dtype(call)
+    reason = reason or f"no int8 kernel for {getattr(kind, '__name__', name)}"
     constants = (a for a in keras.tree.flatten(call.args) if not isinstance(a, keras.KerasTensor))
     has_matrix = any(len(getattr(constant, "shape", ())) > 1 for constant in constants)
     is_light = name in _LIGHT and not has_matrix and tensor_type(call.outputs[0]).dtype == "float32"
     return keras_call(call, ops.Opaque(reason, is_light), masked=True)
+
+
+def _wrong_dtype(call: RecordedCall) -> str | None:
+    """For a conv or dense layer, which would otherwise seem to have no int8 kernel."""
+    dtype = tensor_type(call.tensors[0]).dtype
+    if dtype != "float32" and hasattr(call.operation, "kernel"):
+        return f"its input is {dtype}; declare or cast it as float32"
+    return None
 
 
 def keras_call(call: RecordedCall, op: Any, masked: bool) -> KerasCall:
@@ -112,6 +123,8 @@ def keras_call(call: RecordedCall, op: Any, masked: bool) -> KerasCall:
     layer = operation if isinstance(operation, keras.Layer) else None
     tensors = call.tensors if masked else data_inputs(call)
     masks = call.masks if masked else [None] * len(tensors)
+    # A lookup layer declares its one-hot or count vectors as float, and returns integers.
+    is_encoder = is_stock(operation, *_LOOKUPS) and tensor_type(call.outputs[0]).dtype == "float32"
 
     def run(inputs: Sequence[tf.Tensor], training: Any) -> Any:
         mask_values = iter(inputs[len(tensors) :])
@@ -122,7 +135,8 @@ def keras_call(call: RecordedCall, op: Any, masked: bool) -> KerasCall:
         args, kwargs = call.filled(lambda tensor: values.get(id(tensor)))
         if layer is not None and kwargs.get("training") is not False:
             kwargs["training"] = training
-        return operation(*args, **kwargs)
+        result = operation(*args, **kwargs)
+        return tf.cast(result, tf.float32) if is_encoder else result
 
     leaves = keras.tree.flatten((call.args, call.kwargs))
     return KerasCall(op, layer, run, tuple(v for v in leaves if isinstance(v, keras.Variable)))
