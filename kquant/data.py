@@ -9,7 +9,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from kquant.errors import KQuantError
+from kquant.errors import KQuantError, check_count
 from kquant.interface import Interface
 
 Batch = list[np.ndarray]
@@ -77,8 +77,8 @@ def _iterate(data: Any) -> Iterator[Any]:
 
 
 def _pieces(data: Any, interface: Interface, steps: int | None) -> Iterator[Batch]:
-    if steps is not None and not (isinstance(steps, int | np.integer) and steps > 0):
-        raise KQuantError(f"`steps` must be a positive whole number or None; received {steps!r}.")
+    if steps is not None:
+        check_count("steps", steps)
     is_list = isinstance(data, list | tuple) and not _is_labelled(data)
     if is_list and not data:
         return

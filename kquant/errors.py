@@ -1,11 +1,18 @@
 """The error that users see."""
 
+from numbers import Integral
+
 _PREAMBLES = ("Exception encountered", "Graph execution error", "Detected at", "<stack", 'File "')
 """How the lines begin that Keras and TensorFlow put above the cause."""
 
 
 class KQuantError(Exception):
     """Base of every error that a user can cause. The message names the cause and the remedy."""
+
+
+def check_count(name: str, value: object) -> None:
+    if not isinstance(value, Integral) or int(value) < 1:
+        raise KQuantError(f"`{name}` must be a positive whole number; received {value!r}.")
 
 
 def first_line(error: BaseException) -> str:

@@ -13,12 +13,12 @@ from kquant.data import Batch, batches
 from kquant.diagnosis.layer_noise import LayerWatch
 from kquant.diagnosis.results import Comparison, OutputNoise
 from kquant.diagnosis.sensitivity import Sensitivity
-from kquant.diagnosis.tally import Tally, decibels, mean_ratio
-from kquant.errors import KQuantError, first_line
+from kquant.errors import KQuantError, check_count, first_line
 from kquant.interface import Interface, Port, pack
 from kquant.layers.fake_quantize import UNSET
 from kquant.loading import LoadedModel
 from kquant.model import QuantizedModel, require_quantized
+from kquant.tally import Tally, decibels, mean_ratio
 from kquant.terminal import progress
 
 _EXPORT_BATCH = 8
@@ -86,11 +86,6 @@ def compare(
 
 def lacks_ranges(qmodel: QuantizedModel) -> bool:
     return any(q.evidence.numpy() == UNSET for q in qmodel.simulation.quantizers.values())
-
-
-def check_count(name: str, value: Any) -> None:
-    if not isinstance(value, int | np.integer) or value < 1:
-        raise KQuantError(f"`{name}` must be a positive whole number; received {value!r}.")
 
 
 def _first(

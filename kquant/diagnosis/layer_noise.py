@@ -9,12 +9,12 @@ import tensorflow as tf
 from kquant.data import Batch
 from kquant.diagnosis.results import LayerNoise
 from kquant.diagnosis.sensitivity import work
-from kquant.diagnosis.tally import Tally, decibels, mean_ratio
 from kquant.layers.fake_quantize import FakeQuantize
 from kquant.layers.group import QuantizedGroup
 from kquant.layers.steps import StepLayer
 from kquant.model import QuantizedModel
 from kquant.reports import summary
+from kquant.tally import Tally, decibels, mean_ratio
 
 
 class LayerWatch:

@@ -12,11 +12,11 @@ import tensorflow as tf
 
 from kquant import ops
 from kquant.data import Batch
-from kquant.diagnosis.tally import Tally, mean_ratio
 from kquant.layers.group import QuantizedGroup
 from kquant.layers.simulation import Simulation
 from kquant.layers.steps import StepLayer
 from kquant.planner.cost import elements, multiply_accumulates
+from kquant.tally import Tally, mean_ratio
 from kquant.terminal import progress
 
 WORK_LIMIT = 10**12

@@ -13,8 +13,8 @@ import keras
 
 from kquant.bridge import as_keras3
 from kquant.config import Config, Rule
-from kquant.diagnosis.comparing import check_count, compare
-from kquant.errors import KQuantError
+from kquant.diagnosis.comparing import compare
+from kquant.errors import KQuantError, check_count
 from kquant.model import QuantizedModel
 from kquant.wrapping import quantize_model
 
