@@ -90,7 +90,7 @@ def _pieces(data: Any, interface: Interface, steps: int | None) -> Iterator[Batc
         if may_be_endless and count >= STREAM_LIMIT:
             warnings.warn(
                 f"The data may never end, so only its first {count} samples were read. "
-                "Pass `steps` to read more or fewer.",
+                "To read more or fewer, pass `steps` to `kquant.calibrate`.",
                 stacklevel=2,
             )
             return
@@ -118,7 +118,10 @@ def _has_known_end(data: Any) -> bool:
     if not isinstance(data, tf.data.Dataset):
         return isinstance(data, Sized)
     if data.cardinality() == tf.data.INFINITE_CARDINALITY:
-        raise KQuantError("The dataset repeats forever. Pass `steps`, or use `dataset.take(n)`.")
+        raise KQuantError(
+            "The dataset repeats forever. Use `dataset.take(n)`, or pass `steps` to "
+            "`kquant.calibrate` or the `Calibration` callback."
+        )
     return bool(data.cardinality() >= 0)
 
 

@@ -12,8 +12,12 @@ class Tally:
 
     def __init__(self) -> None:
         self._signal = self._noise = 0.0
+        self.is_text = False
 
     def add(self, exact: Any, approximate: Any) -> None:
+        if np.asarray(exact).dtype == object:  # Such as a key that the model hands through.
+            self.is_text = True
+            return
         exact, approximate = np.asarray(exact, np.float32), np.asarray(approximate, np.float32)
         finite = np.isfinite(exact)  # Masked logits are infinite on purpose.
         if not finite.all():
@@ -30,7 +34,7 @@ class Tally:
 
 def mean_ratio(tallies: Iterable[Tally]) -> float:
     """Tensors weigh equally, whatever their sizes."""
-    ratios = [tally.ratio for tally in tallies]
+    ratios = [tally.ratio for tally in tallies if not tally.is_text]
     return sum(ratios) / max(len(ratios), 1)
 
 

@@ -364,6 +364,19 @@ def test_one_hot_lookup_feeds_an_int8_layer():
     assert_close(model(x), qmodel(x), 35)
 
 
+def test_text_key_is_handed_through(tmp_path):
+    x, key = keras.Input((4,), name="x"), keras.Input((), dtype="string", name="key")
+    dense = layers.Dense(2)
+    model = keras.Model({"x": x, "key": key}, [dense(x), layers.Identity()(key)])
+    data = {"x": IMAGES[:, 0, 0], "key": np.array(list("ab" * 8))}
+    qmodel = quantized(model, data)
+    qmodel.export(tmp_path / "int8.pb")
+    scores, keys = kquant.load(tmp_path / "int8.pb")(data)
+    assert b"".join(keys) == b"ab" * 8
+    assert qmodel.calibration_sqnr == pytest.approx(kquant.compare(model, qmodel, data).sqnr, 1e-3)
+    assert_close(dense(data["x"]), scores, 30)
+
+
 def test_integer_outputs_are_left_alone(tmp_path):
     model = model_of((8,), lambda x: ops.argmax(layers.Dense(6)(x)[:, :4], -1))
     x = samples(model, 64)

@@ -6,6 +6,7 @@ from html.parser import HTMLParser
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 from keras import layers
 from models import samples
 from support import QUICK, conv, model_of, quantized
@@ -93,12 +94,13 @@ def test_clipping_rate_counts_values_beyond_the_range():
     assert result.layers[0].clipping_rate == 0.25
 
 
-def test_samples_are_bounded_and_nothing_changes(case):
+@pytest.mark.parametrize(
+    "endless", [itertools.repeat, lambda x: tf.data.Dataset.from_tensor_slices(x).repeat()]
+)
+def test_samples_are_bounded_and_nothing_changes(case, endless):
     model, qmodel, data, _ = case
     before = qmodel.get_weights()
-    result = kquant.compare(
-        model, qmodel, itertools.repeat(data[:7]), samples=20, ranking_samples=5
-    )
+    result = kquant.compare(model, qmodel, endless(data[:7]), samples=20, ranking_samples=5)
     assert (result.samples, result.ranking_samples) == (20, 5)
     for old, new in zip(before, qmodel.get_weights(), strict=True):
         np.testing.assert_array_equal(old, new)

@@ -53,7 +53,7 @@ def compare(
         )
     if isinstance(qmodel, LoadedModel):
         outputs = _OutputWatch(model, qmodel.interface)
-        for batch in _first(batches(data, qmodel.interface, _EXPORT_BATCH), samples, qmodel):
+        for batch in _read(data, _EXPORT_BATCH, samples, qmodel):
             outputs.add(batch, qmodel.run(batch))
         return Comparison(outputs.sqnr, None, outputs.rows, (), outputs.samples, 0)
     simulation = require_quantized(qmodel, "compare").simulation
@@ -68,8 +68,7 @@ def compare(
     sensitivity, kept = Sensitivity(simulation), []
     wanted = ranking_samples or sensitivity.affordable_samples
     with progress() as bars:
-        stream = _first(batches(data, qmodel.interface, size), samples, qmodel)
-        for batch in bars.track(stream, description="Comparing"):
+        for batch in bars.track(_read(data, size, samples, qmodel), description="Comparing"):
             if outputs.samples < wanted:
                 kept.append(batch)
             outputs.add(batch, layers.run(batch))
@@ -86,6 +85,11 @@ def compare(
 
 def lacks_ranges(qmodel: QuantizedModel) -> bool:
     return any(q.evidence.numpy() == UNSET for q in qmodel.simulation.quantizers.values())
+
+
+def _read(data: Any, size: int, count: int, model: QuantizedModel | LoadedModel) -> Iterator[Batch]:
+    # Each step has a sample at least, so this many will do even if the data never ends.
+    return _first(batches(data, model.interface, size, steps=count), count, model)
 
 
 def _first(
