@@ -177,7 +177,12 @@ def _frozen_op(name: str, call: Call) -> Any:
             return call(inputs)
 
     op = call.op if isinstance(call.op, ops.Opaque) else ops.Opaque("kept in float")
-    return replace(op, function=function, has_weights=bool(weights))
+    return replace(op, function=function, has_weights=bool(weights), tables=_tables(call))
+
+
+def _tables(call: Call) -> tuple[Any, ...]:
+    held = tf.train.TrackableView(call.layer).descendants() if call.layer is not None else []
+    return tuple(x for x in held if isinstance(x, tf.saved_model.experimental.TrackableResource))
 
 
 def _check_finite(name: str, *arrays: np.ndarray) -> None:

@@ -97,6 +97,11 @@ class IntLinear:
         return np.einsum("igo,gi->go", taps.reshape(inputs, groups, -1), values).ravel()
 
 
+def table_readers(graph: Graph) -> list[Node]:
+    """The nodes that need a lookup table."""
+    return [node for node in graph.nodes if isinstance(node.op, ops.Opaque) and node.op.tables]
+
+
 def is_int8_linear(graph: Graph, node: Node, *kinds: ops.LinearKind) -> bool:
     """Whether `node` is an IntLinear that reads codes, and of one of `kinds` if any are given."""
     return (

@@ -83,6 +83,10 @@ def _register_with(keras: Any) -> None:
     }
     for name, home in homes.items():
         keras.saving.get_custom_objects().setdefault(f"kquant>{name}", loader(name, home))
+    # An `.h5` file names its model by the bare class name.
+    keras.saving.get_custom_objects().setdefault(
+        "QuantizedModel", loader("QuantizedModel", "kquant")
+    )
 
     def keras2_hard_sigmoid(x: Any) -> Any:
         return import_module("kquant.bridge.keras2_layers").keras2_hard_sigmoid(x)

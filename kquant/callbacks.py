@@ -44,7 +44,7 @@ class Calibration(_Callback):
         self.data, self.steps = data, steps
 
     def on_train_begin(self, logs: Any = None) -> None:
-        if any(q.evidence.numpy() != MEASURED for q in self.simulation.quantizers.values()):
+        if self.simulation.evidence != MEASURED:
             calibrate(self.model, self.data, steps=self.steps)
 
 

@@ -110,7 +110,7 @@ class _Copier:
                 return value
             return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
         kind = type(value)
-        if kind.__module__.startswith("tensorflow"):  # Checkpoint wrappers around plain ones.
+        if is_wrapped := kind.__module__.startswith("tensorflow"):  # For checkpoints.
             kind = dict if isinstance(value, dict) else list
         copy = self._remember(value, kind())
         if isinstance(value, dict):
@@ -124,7 +124,7 @@ class _Copier:
             add([self.copy(item) for item in value if self._is_kept(item)])
         if hasattr(copy, "tracker"):
             copy.tracker = self.copy(value.tracker)
-        return copy
+        return self._remember(value, tf.__internal__.tracking.wrap(copy)) if is_wrapped else copy
 
     def _copy_callable(self, value: Any) -> Any:
         """Rebind a callable that holds part of the model. Any other keeps its identity."""

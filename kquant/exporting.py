@@ -9,6 +9,7 @@ from typing import Any
 import tensorflow as tf
 
 from kquant.converters.freeze import freeze
+from kquant.converters.ir import table_readers
 from kquant.converters.passes import optimize
 from kquant.errors import KQuantError, first_line
 from kquant.formats import SAVED_MODEL, format_of
@@ -46,21 +47,22 @@ def export(
     chosen = format_of(path, format)
     _check_request(path, set(options) - set(chosen.options))
     write = chosen.function("write")
-    evidence = min((q.evidence.numpy() for q in simulation.quantizers.values()), default=MEASURED)
+    evidence = simulation.evidence
     if evidence == UNSET:
         raise KQuantError(
             "The model has never seen data, so it has no ranges. Call "
             "`kquant.calibrate(qmodel, samples)` or `qmodel.fit(...)` before exporting."
         )
     float_size = _checked_float_size(model)
+    graph = optimize(freeze(simulation, waive=chosen.target == "onednn"))
+    if chosen is not SAVED_MODEL and (readers := table_readers(graph)):
+        raise KQuantError(
+            f"Layer {readers[0].name!r} has a lookup table, which only a SavedModel can hold. "
+            "Export to a folder, or move the lookup out of the model."
+        )
     with destination(model, path) as final, staged(final, chosen is SAVED_MODEL) as draft:
         try:
-            write(
-                optimize(freeze(simulation, waive=chosen.target == "onednn")),
-                model.interface,
-                draft,
-                **options,
-            )
+            write(graph, model.interface, draft, **options)
         except (tf.errors.ResourceExhaustedError, tf.errors.PermissionDeniedError) as error:
             raise OSError(first_line(error)) from error
         agreement = verify(simulation, load(draft), chosen.target)

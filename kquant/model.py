@@ -25,6 +25,7 @@ from kquant.tracing import Trace, trace
 if TYPE_CHECKING:
     from kquant.reports import ExportReport
 
+_STORED_KEYS = {"format_version", "source", "inputs", "config", "plan", "whole_blocks", "ops"}
 _TRAINING_METHODS = ("train_step", "test_step", "predict_step", "compute_loss", "compute_metrics")
 
 
@@ -161,7 +162,12 @@ class QuantizedModel(Functional):
 
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> "QuantizedModel":
-        check_format_version(config["format_version"], "The model")
+        require_backend()
+        check_format_version(config.get("format_version", FORMAT_VERSION), "The model")
+        if missing := _STORED_KEYS - config.keys():
+            raise KQuantError(
+                f"The stored model is damaged: it has no {min(missing)!r}. Load another copy."
+            )
         source = keras.saving.deserialize_keras_object(config["source"], custom_objects)
         specs = keras.saving.deserialize_keras_object(config["inputs"])
         inputs = keras.tree.map_structure(lambda spec: keras.Input(**json.loads(spec)), specs)
@@ -200,6 +206,14 @@ class _LayerInGraph(CallableObjectProxy):
                 "Ask for the group's last layer; `kquant.summary` lists the groups."
             )
         return outputs[0] if len(outputs) == 1 else outputs
+
+
+def require_backend() -> None:
+    if keras.backend.backend() != "tensorflow":
+        raise KQuantError(
+            f"kquant needs Keras's TensorFlow back end; this is {keras.backend.backend()!r}. "
+            "Save the model, set KERAS_BACKEND=tensorflow, and load it again."
+        )
 
 
 def require_quantized(model: Any, action: str) -> QuantizedModel:

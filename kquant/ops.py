@@ -183,9 +183,11 @@ class Opaque:
         function: In the integer graph: TensorFlow ops with the weights frozen in, which take
             one argument for each input and return a list of outputs.
         has_weights: Whether `function` holds any.
+        tables: The lookup tables that `function` reads.
     """
 
     reason: str
     is_light: bool = False
     function: Callable[..., list[Any]] | None = None
     has_weights: bool = False
+    tables: tuple[Any, ...] = ()

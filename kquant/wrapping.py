@@ -13,7 +13,7 @@ from kquant.data import peek
 from kquant.errors import KQuantError
 from kquant.keras_internals import inner_layers, input_name, input_structure
 from kquant.layers.steps import StepLayer
-from kquant.model import QuantizedModel, require_quantized
+from kquant.model import QuantizedModel, require_backend, require_quantized
 
 
 def quantize_model(
@@ -52,11 +52,7 @@ def to_float(qmodel: QuantizedModel) -> keras.Model:
 
 
 def _check_model(model: Any) -> None:
-    if keras.backend.backend() != "tensorflow":
-        raise KQuantError(
-            f"kquant needs Keras's TensorFlow back end; this is {keras.backend.backend()!r}. "
-            "Save the model, set KERAS_BACKEND=tensorflow, and load it again."
-        )
+    require_backend()
     if not isinstance(model, keras.Model):
         raise KQuantError(
             f"Expected a keras.Model; received {type(model).__name__}. "
@@ -76,10 +72,23 @@ def _check_model(model: Any) -> None:
 
 def _declared_inputs(model: keras.Model) -> Any:
     def renewed(x: keras.KerasTensor) -> keras.KerasTensor:
-        return keras.Input(batch_shape=x.shape, dtype=x.dtype, name=input_name(x))
+        shape = (None, *x.shape[1:]) if _batch_size_is_incidental(model, x) else x.shape
+        return keras.Input(batch_shape=shape, dtype=x.dtype, name=input_name(x))
 
     inputs = input_structure(model)
     return None if inputs is None else keras.tree.map_structure(renewed, inputs)
+
+
+def _batch_size_is_incidental(model: keras.Model, x: keras.KerasTensor) -> bool:
+    """A Sequential model with no `Input` notes the size of the first batch that it was given."""
+    is_stateful = any(getattr(layer, "stateful", False) for layer in inner_layers(model))
+    if not isinstance(model, keras.Sequential) or x.shape[0] is None or is_stateful:
+        return False
+    try:
+        outputs = model.compute_output_spec(keras.KerasTensor((None, *x.shape[1:]), x.dtype))
+    except Exception:  # The user's own layers may need the size.
+        return False
+    return all(y.shape[:1] == (None,) for y in keras.tree.flatten(outputs))
 
 
 def _inferred_inputs(model: keras.Model, example: Any) -> Any:

@@ -12,7 +12,7 @@ from kquant import ops
 from kquant.config import Config
 from kquant.graph import Graph, Node
 from kquant.layers.calls import Call
-from kquant.layers.fake_quantize import FakeQuantize, Family
+from kquant.layers.fake_quantize import MEASURED, FakeQuantize, Family
 from kquant.layers.grids import Grids
 from kquant.layers.group import QuantizedGroup
 from kquant.layers.records import CalibrationRecord, InputRange
@@ -56,6 +56,11 @@ class Simulation:
     @property
     def groups(self) -> list[QuantizedGroup]:
         return [layer for _, layer in self.steps if isinstance(layer, QuantizedGroup)]
+
+    @property
+    def evidence(self) -> float:
+        """Where the least founded range came from: `UNSET`, `ASSUMED` or `MEASURED`."""
+        return min((q.evidence.numpy() for q in self.quantizers.values()), default=MEASURED)
 
     @property
     def variables(self) -> list[keras.Variable]:

@@ -153,7 +153,7 @@ def assert_groups_match_reference(qmodel, inputs):
 
 def run_python(code, *args, env=None, timeout=600):
     """Run `code` in a new process, and return what it printed."""
-    paths = os.pathsep.join(str(ROOT / folder) for folder in ("tests", "benchmarks"))
+    paths = os.pathsep.join(str(ROOT / folder) for folder in ("", "tests", "benchmarks"))
     result = subprocess.run(
         [sys.executable, "-c", code, *map(str, args)],
         env={**os.environ, "PYTHONPATH": paths, **(env or {})},

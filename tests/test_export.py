@@ -252,3 +252,38 @@ def test_model_past_the_size_limit_is_refused_early(qmodel, tmp_path, monkeypatc
 def test_bad_request(qmodel, tmp_path, name, options, cause):
     with pytest.raises(kquant.KQuantError, match=cause):
         qmodel.export(tmp_path / name, **options)
+
+
+def test_a_sequential_built_by_a_call_takes_any_batch_size(tmp_path):
+    model = keras.Sequential([layers.Dense(8, activation="relu"), layers.Dense(3)])
+    x = np.random.default_rng(0).standard_normal((9, 5), "float32")
+    model(x[:4])
+    quantized(model, x).export(tmp_path / "model")
+    assert_close(model(x), kquant.load(tmp_path / "model")(x), 25)
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [layers.SimpleRNN(4, stateful=True), layers.Lambda(lambda x: tf.reshape(x, (4, 6)))],
+    ids=["stateful", "reshape"],
+)
+def test_a_sequential_that_needs_its_batch_size_keeps_it(layer):
+    model = keras.Sequential([keras.Input((3, 2), batch_size=4), layer, layers.Dense(3)])
+    assert kquant.quantize_model(model).input_shape == (4, 3, 2)
+
+
+@pytest.mark.parametrize("is_text", [False, True], ids=["integers", "text"])
+def test_lookup_tables_go_into_a_saved_model(tmp_path, is_text):
+    if is_text:
+        inputs, x = keras.Input((1,), dtype="string"), np.array([["a b"], ["c a"]] * 4, object)
+        lookup = layers.TextVectorization(vocabulary=list("abc"), output_sequence_length=2)
+    else:
+        inputs, x = keras.Input((2,), dtype="int64"), np.array([[7, 30], [12, 7]] * 4)
+        lookup = layers.IntegerLookup(vocabulary=[7, 12, 30])
+    hidden = layers.Flatten()(layers.Embedding(5, 16)(lookup(inputs)))
+    model = keras.Model(inputs, layers.Dense(4)(hidden))
+    qmodel = quantized(model, x)
+    qmodel.export(tmp_path / "model")
+    assert_close(model(tf.constant(x)), kquant.load(tmp_path / "model")(x), 25)
+    with pytest.raises(kquant.KQuantError, match="has a lookup table"):
+        qmodel.export(tmp_path / "model.pb")

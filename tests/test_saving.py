@@ -6,8 +6,10 @@ import zipfile
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 from keras import layers
-from support import ROOT, assert_close, quantized, run_python
+from models import samples
+from support import ROOT, assert_close, conv, model_of, quantized, run_python
 from tiny import X, Y, are_equal, ranges, tiny_model
 
 import kquant
@@ -120,3 +122,21 @@ def test_file_that_cannot_be_trusted_is_refused(change, cause, tmp_path):
     path = edited(tmp_path / "qat.keras", lambda config: config.update(change))
     with pytest.raises(kquant.KQuantError, match=cause):
         keras.models.load_model(path)
+
+
+def test_tensorflow_checkpoints_and_h5_files_restore_the_model(tmp_path):
+    model = model_of((6, 6, 3), lambda x: layers.BatchNormalization()(conv()(x)))
+    qmodel, x = quantized(model), samples(model, 2)
+    blank = kquant.quantize_model(model, config=qmodel.simulation.config)
+    saved = tf.train.Checkpoint(model=qmodel).save(str(tmp_path / "checkpoint"))
+    tf.train.Checkpoint(model=blank).restore(saved)
+    np.testing.assert_array_equal(blank(x), qmodel(x))
+    qmodel.save(tmp_path / "model.h5")
+    np.testing.assert_array_equal(keras.models.load_model(tmp_path / "model.h5")(x), qmodel(x))
+
+
+def test_a_config_with_a_part_missing_is_refused():
+    config = quantized(model_of((4,), layers.Dense(2))).get_config()
+    del config["plan"]
+    with pytest.raises(kquant.KQuantError, match="damaged: it has no 'plan'"):
+        kquant.QuantizedModel.from_config(config)

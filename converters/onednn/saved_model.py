@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from kquant.converters.ir import table_readers
 from kquant.converters.onednn.kernels import require_kernels
 from kquant.converters.onednn.names import input_specs
 from kquant.converters.onednn.serving import Serving
@@ -36,7 +37,7 @@ def write(graph: Graph, interface: Interface, path: Path) -> None:
 
     module = tf.Module()
     module.serve = serve
-    module.captured = list(model.variables)
+    module.captured = [*model.variables, *(node.op.tables for node in table_readers(graph))]
     signatures = dict.fromkeys(("serve", "serving_default"), serving_default)
     options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
     tf.saved_model.save(module, str(path), signatures, options)

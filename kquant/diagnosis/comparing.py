@@ -84,7 +84,7 @@ def compare(
 
 
 def lacks_ranges(qmodel: QuantizedModel) -> bool:
-    return any(q.evidence.numpy() == UNSET for q in qmodel.simulation.quantizers.values())
+    return qmodel.simulation.evidence == UNSET
 
 
 def _read(data: Any, size: int, count: int, model: QuantizedModel | LoadedModel) -> Iterator[Batch]:
