@@ -54,6 +54,7 @@ class _Copier:
         self._copies: dict[int, Any] = {}
         self._originals: list[Any] = []  # Held, so that no id is used twice.
         self._unfilled: deque[tuple[Any, Any]] = deque()
+        self._views: list[tuple[Any, Any]] = []
         self._dropped: set[int] = set()
 
     def copy(self, value: Any) -> Any:
@@ -86,6 +87,8 @@ class _Copier:
             filled.append(copy)
         for copy in filled:
             self._renew_ids(copy)
+        for view, items in self._views:  # Last, since a view looks inside what it is given.
+            _add(view, items)
 
     def _remember(self, original: Any, copy: Any) -> Any:
         self._originals.append(original)
@@ -109,22 +112,21 @@ class _Copier:
             if all(new is old for new, old in zip(items, value, strict=True)):
                 return value
             return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
-        kind = type(value)
-        if is_wrapped := kind.__module__.startswith("tensorflow"):  # For checkpoints.
-            kind = dict if isinstance(value, dict) else list
-        copy = self._remember(value, kind())
+        if type(value).__module__.startswith("tensorflow"):  # A checkpoint's view of a plain one.
+            plain = dict(value) if isinstance(value, dict) else list(value)
+            view = self._remember(value, tf.__internal__.tracking.wrap(type(plain)()))
+            self._views.append((view, self.copy(plain)))
+            return view
+        copy = self._remember(value, type(value)())
         if isinstance(value, dict):
-            copy.update(
-                {key: self.copy(item) for key, item in value.items() if self._is_kept(item)}
-            )
+            _add(copy, {key: self.copy(item) for key, item in value.items() if self._is_kept(item)})
             if hasattr(value, "default_factory"):
                 copy.default_factory = value.default_factory
         else:
-            add = copy.extend if isinstance(value, list) else copy.update
-            add([self.copy(item) for item in value if self._is_kept(item)])
+            _add(copy, [self.copy(item) for item in value if self._is_kept(item)])
         if hasattr(copy, "tracker"):
             copy.tracker = self.copy(value.tracker)
-        return self._remember(value, tf.__internal__.tracking.wrap(copy)) if is_wrapped else copy
+        return copy
 
     def _copy_callable(self, value: Any) -> Any:
         """Rebind a callable that holds part of the model. Any other keeps its identity."""
@@ -151,6 +153,10 @@ class _Copier:
         if isinstance(copy, keras.Function):
             keys = (key.split("_", 1) for key in copy._nodes)
             vars(copy)["_nodes"] = {f"{id(self._copies[int(old)])}_{rest}" for old, rest in keys}
+
+
+def _add(container: Any, items: Any) -> None:
+    (container.extend if isinstance(container, list) else container.update)(items)
 
 
 def _contents(cell: CellType) -> Any:

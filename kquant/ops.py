@@ -167,11 +167,13 @@ class Move:
         function: The move, as TensorFlow ops that take any dtype.
         keeps_channels: Output channel `c` comes from input channel `c % input channels`.
         is_reshape: The elements keep their order.
+        is_transpose: The axes change places.
     """
 
     function: Callable[[Any], Any]
     keeps_channels: bool
     is_reshape: bool = False
+    is_transpose: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -180,6 +182,7 @@ class Opaque:
 
     Attributes:
         is_light: Bound by memory traffic, so it is worth compiling with its neighbours.
+        only_moves: Like a `Move`, but with several outputs.
         function: In the integer graph: TensorFlow ops with the weights frozen in, which take
             one argument for each input and return a list of outputs.
         has_weights: Whether `function` holds any.
@@ -189,5 +192,6 @@ class Opaque:
     reason: str
     is_light: bool = False
     function: Callable[..., list[Any]] | None = None
+    only_moves: bool = False
     has_weights: bool = False
     tables: tuple[Any, ...] = ()

@@ -1,7 +1,7 @@
 """What each pattern becomes on oneDNN, and that it computes the right thing."""
 
 import pytest
-from keras import layers
+from keras import layers, ops
 from models import application, samples
 from support import (
     assert_close,
@@ -247,3 +247,16 @@ def test_mobilenet_v2(exported):
     assert count(counts, "Conv") + count(counts, "Depthwise") == 52
     assert (counts[SUM], counts["DeepCopy"], counts["Pad"]) == (10, 0, 0)
     assert report.int8_share == 1
+
+
+def test_a_channel_shuffle_is_compiled_with_its_neighbours(tmp_path):
+    def shuffled(x):
+        kept, x = ops.split(x, 2, -1)
+        x = layers.Reshape((16, 16, 2, 8))(layers.Concatenate()([kept, stem(x)]))
+        return layers.Reshape((16, 16, 16))(layers.Permute((1, 2, 4, 3))(x))
+
+    model = model_of((16, 16, 16), lambda x: stem(ops.split(shuffled(shuffled(x)), 2, -1)[1]))
+    round_trip(model, tmp_path / "model")
+    counts = kernel_counts(tmp_path / "model")
+    assert count(counts, "Conv") == 3
+    assert not {"Transpose", "ConcatV2", "Split"} & counts.keys()

@@ -95,6 +95,8 @@ def _trial(
     tensor: Tensor, size: int, loudness: float, generator: np.random.Generator
 ) -> np.ndarray:
     shape = (size, *(length or _TRIAL_LENGTH for length in tensor.shape[1:]))
+    if tensor.dtype == "string":
+        return np.full(shape, str(loudness).encode(), object)
     if tensor.dtype == "float32":
         return generator.random(shape, np.float32) * np.float32(loudness)
     highest = 255 if tensor.dtype == "uint8" and loudness > 1 else 1
@@ -106,8 +108,8 @@ def _joined(parts: Sequence[Sequence[np.ndarray]]) -> list[np.ndarray]:
 
 
 def _agree(apart: np.ndarray, together: np.ndarray) -> bool:
-    if apart.shape != together.shape:
-        return False
-    apart, together = (x.reshape(3, -1).astype(np.float32) for x in (apart, together))
+    if apart.shape != together.shape or apart.dtype.kind != "f":
+        return np.array_equal(apart, together)
+    apart, together = (x.reshape(3, -1) for x in (apart, together))
     slack = 1e-4 * np.abs(apart).max(1, keepdims=True)  # A NaN fails, since it proves nothing.
     return bool(np.all(np.abs(apart - together) <= slack))

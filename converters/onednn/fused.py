@@ -161,7 +161,7 @@ def _batch_sources(graph: Graph) -> dict[str, str]:
 
 
 def _is_one_op(node: Node) -> bool:
-    return isinstance(node.op, ops.Add | ops.Multiply | ops.Move)
+    return isinstance(node.op, ops.Add | ops.Multiply | ops.Move | ops.Concat)
 
 
 def _may_change_batch(graph: Graph, node: Node) -> bool:

@@ -37,9 +37,12 @@ def _is_light(graph: Graph, node: Node) -> bool:
         return node.op.input_scale is not None
     if isinstance(node.op, WindowPad):
         return graph.producer(node.input, Quantize) is not None
+    on_floats = graph.tensors[node.input].grid is None
     if isinstance(node.op, ops.Move):
-        return node.op.is_reshape and graph.tensors[node.input].grid is None
-    return isinstance(node.op, _LIGHT) or (isinstance(node.op, ops.Opaque) and node.op.is_light)
+        return on_floats and (node.op.is_reshape or node.op.is_transpose)
+    if isinstance(node.op, ops.Opaque):
+        return node.op.is_light or node.op.only_moves
+    return isinstance(node.op, _LIGHT) or (on_floats and isinstance(node.op, ops.Concat))
 
 
 def _levels(graph: Graph) -> dict[Node, int]:

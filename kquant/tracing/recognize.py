@@ -106,8 +106,10 @@ def opaque_call(call: RecordedCall, reason: str | None) -> KerasCall:
     reason = reason or f"no int8 kernel for {getattr(kind, '__name__', name)}"
     constants = (a for a in keras.tree.flatten(call.args) if not isinstance(a, keras.KerasTensor))
     has_matrix = any(len(getattr(constant, "shape", ())) > 1 for constant in constants)
-    is_light = name in _LIGHT and not has_matrix and tensor_type(call.outputs[0]).dtype == "float32"
-    return keras_call(call, ops.Opaque(reason, is_light), masked=True)
+    is_float = tensor_type(call.outputs[0]).dtype == "float32"
+    is_light, only_moves = name in _LIGHT and not has_matrix, name == "Split"
+    op = ops.Opaque(reason, is_light and is_float, only_moves=only_moves and is_float)
+    return keras_call(call, op, masked=True)
 
 
 def _wrong_dtype(call: RecordedCall) -> str | None:

@@ -16,9 +16,11 @@ from kquant.layers.calls import AffineCall, Call
 from kquant.tracing.linear import is_stock
 
 _RESHAPES = {"Reshape", "Flatten", "ExpandDims", "Squeeze"}
+_TRANSPOSES = {"Permute", "Transpose", "Swapaxes", "Moveaxis"}
 _MOVES = {
     *_RESHAPES,
-    *("Permute", "Transpose", "Swapaxes", "Moveaxis", "Flip", "Roll", "Repeat", "Tile"),
+    *_TRANSPOSES,
+    *("Flip", "Roll", "Repeat", "Tile"),
     *("Cropping1D", "Cropping2D", "GetItem", "Slice", "UpSampling1D"),
 }
 _RESIZES = {"UpSampling2D", "Resizing", "Resize"}
@@ -65,7 +67,7 @@ def _merge(operation: Any, inputs: list[Tensor], y: Tensor) -> Any:
 def _unary(call: RecordedCall, x: Tensor, y: Tensor) -> Any:
     operation, name, rank = call.operation, stock_name(call.operation), len(x.shape)
     if name in _MOVES or (name in _RESIZES and _is_nearest(operation)):
-        return _move(call, x, y, name in _RESHAPES)
+        return _move(call, x, y)
     if rank not in (3, 4):
         return None
     if name in _POOLS:
@@ -103,7 +105,9 @@ def _is_nearest(resize: Any) -> bool:
     return resize.interpolation == "nearest" and not getattr(resize, "pad_to_aspect_ratio", False)
 
 
-def _move(call: RecordedCall, x: Tensor, y: Tensor, is_reshape: bool) -> ops.Move | None:
+def _move(call: RecordedCall, x: Tensor, y: Tensor) -> ops.Move | None:
+    name = stock_name(call.operation)
+    is_reshape = name in _RESHAPES
     if len(y.shape) < 2 or len(x.shape) < 2:
         return None
 
@@ -114,7 +118,7 @@ def _move(call: RecordedCall, x: Tensor, y: Tensor, is_reshape: bool) -> ops.Mov
         kwargs.pop("training", None)
         return tf.cast(call.operation.call(*args, **kwargs), value.dtype)
 
-    return ops.Move(function, _keeps_channels(function, x, y), is_reshape)
+    return ops.Move(function, _keeps_channels(function, x, y), is_reshape, name in _TRANSPOSES)
 
 
 def _keeps_channels(move: Callable[[tf.Tensor], tf.Tensor], x: Tensor, y: Tensor) -> bool:
