@@ -125,4 +125,4 @@ def check_all(seeds):
     for seed in seeds:
         print("seed", seed, flush=True)  # The last line names the seed of a crash.
         check(seed)
-        keras.backend.clear_session()
+        keras.backend.clear_session(free_memory=False)

@@ -41,17 +41,17 @@ class Serving:
 
     def __call__(self, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
         graph, weights_of = self.graph, _weight_constants(self.graph)
-        inputs = [
-            tf.ensure_shape(x, graph.tensors[tensor].shape)
-            for x, tensor in zip(inputs, graph.inputs, strict=True)
+        specs = [
+            tf.TensorSpec(graph.tensors[t].shape, graph.tensors[t].dtype) for t in graph.inputs
         ]
+        inputs = [tf.ensure_shape(x, spec.shape) for x, spec in zip(inputs, specs, strict=True)]
 
         def fast_path(inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
             return _fast_path(self.lowered, weights_of, inputs)
 
         if not self.has_kernels:
             return batches.never_empty(fast_path, inputs)
-        fast = _never_inlined(fast_path).get_concrete_function(inputs)
+        fast = _never_inlined(fast_path).get_concrete_function(specs)
         whole = partial(fast, inputs)
         slow = partial(batches.never_empty, partial(_portable_path, graph, weights_of), inputs)
         checks = [tf.size(x) > 0 for x in inputs]  # The kernels mislabel an empty batch's result.
