@@ -31,9 +31,6 @@ BATCHES = (1, 16)
 CALIBRATION_SAMPLES = 8
 PACKAGES = ("kquant", "tensorflow", "keras", "onnxruntime", "ai-edge-litert", "openvino")
 
-# The methods left out change scales and weights, not the shape of the graph.
-QUICK = kquant.Config(calibrator="minmax", compensated_rounding=False, bias_correction=False)
-
 FLOAT, LOADED, PLAIN = "float tf.function", "kquant.load", "kquant, tf.saved_model.load"
 OUR_LITERT, OUR_ONNX = "kquant .tflite", "kquant .onnx"
 COLORS = {
@@ -130,7 +127,7 @@ def measure_peak(folder):
     convs = [keras.layers.Conv2D(256, 3, padding="same", activation="relu") for _ in range(8)]
     model = keras.Sequential([keras.Input((28, 28, 256)), *convs])
     x = np.abs(models.samples(model, 8))
-    qmodel = kquant.quantize_model(model, x[:1], config=QUICK)
+    qmodel = kquant.quantize_model(model, x[:1], config=kquant.Config(**models.QUICK))
     qmodel.export(folder / "peak")
     run = partial(kquant.load(folder / "peak"), x)
     best = min(race({"first": run, "second": run}).values())
@@ -140,7 +137,7 @@ def measure_peak(folder):
 def measure(name, folder, rounds, peak):
     model, calibration, data = prepare(name)
     shop, records = build_peers(name, model, calibration)
-    qmodel = kquant.quantize_model(model, calibration, config=QUICK)
+    qmodel = kquant.quantize_model(model, calibration, config=kquant.Config(**models.QUICK))
     qmodel.export(folder / "model")
     function, module = traced(model), tf.saved_model.load(str(folder / "model"))
     any_shape = {

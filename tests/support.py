@@ -11,7 +11,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 from keras import layers
-from models import samples, settled
+from models import QUICK, samples, settled
 from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
 import kquant
@@ -25,8 +25,6 @@ from kquant.graph import Graph, Node
 from kquant.numerics import sqnr
 
 ROOT = Path(__file__).parent.parent
-
-QUICK = {"calibrator": "minmax", "compensated_rounding": False, "bias_correction": False}
 
 
 def model_of(shape, body, **input_options):

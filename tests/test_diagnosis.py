@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from keras import layers
-from models import samples
-from support import QUICK, conv, model_of, quantized
+from models import QUICK, samples
+from support import conv, model_of, quantized
 
 import kquant
 from kquant.numerics import sqnr

@@ -7,7 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import keras
 import numpy as np
 import tensorflow as tf
-from support import QUICK, assert_close, run_python
+from models import QUICK
+from support import assert_close, run_python
 from tiny import X, Y, ranges, tiny_model
 
 import kquant

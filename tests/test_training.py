@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from keras import layers
-from support import QUICK, assert_close, quantized
+from models import QUICK
+from support import assert_close, quantized
 from tiny import X, Y, are_equal, ranges, tiny_model, values
 
 import kquant
