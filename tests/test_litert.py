@@ -130,8 +130,9 @@ def test_cnns_are_integer_and_delegated_whole(export, build):
 
 
 @pytest.mark.parametrize("names", [("swish", "sigmoid"), ("hard_swish", "hard_sigmoid")])
-def test_gated_cnns_are_integer_on_request_and_always_delegated_whole(export, names):
+def test_gated_cnns_are_integer_and_delegated_whole(export, names):
     qmodel, file = checked(export, mobile_net(*names))
+    file.assert_integer_inside()
     integer = export(qmodel, integer_io=True)
     assert all(tensor["dtype"] != np.float32 for tensor in integer.tensors.values())
     for written in (file, integer):
@@ -221,19 +222,77 @@ def test_moves_run_on_codes(export, move):
     checked(export, model)[1].assert_integer_inside()
 
 
-def test_a_product_too_coarse_for_int8_is_float_unless_the_file_must_be_integer(export):
-    def body(x):
-        x = conv()(x)
-        gate = conv(size=1, name="gate")(layers.GlobalAveragePooling2D(keepdims=True)(x))
-        return conv()(x * keras.ops.sigmoid(gate))
+def with_channels_unlike(body):
+    """A quantized model with channels of very different widths, some of them mostly negative."""
+    model = model_of((8, 8, 4), lambda x: conv(size=1)(body(conv(16, name="first")(x))))
+    kernel, _ = model.get_layer("first").get_weights()
+    gains, bias = np.geomspace(0.2, 8, 16), np.tile([0, -4], 8)
+    model.get_layer("first").set_weights([kernel * gains, bias])
+    x = samples(model, 32)
+    qmodel = quantized(model, x)
+    for quantizer in qmodel.simulation.quantizers.values():
+        quantizer.refit(quantizer.shares())
+    return qmodel, x
 
-    model = model_of((8, 8, 4), body)
-    qmodel = quantized(model)
+
+def error_in_steps(file, qmodel, x):
+    """The last conv's input against the reference's: the root mean square in planned steps."""
+    graph = integer_graph(qmodel)
+    tensor = [node for node in graph.nodes if isinstance(node.op, IntLinear)][-1].input
+    resolver = OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
+    plain = Interpreter(
+        str(file.path),
+        experimental_op_resolver_type=resolver,
+        experimental_preserve_all_tensors=True,
+    )
+    plain.get_signature_runner()(**{file.run.interface.inputs[0].name: x})
+    last = [op for op in file.ops if op["op_name"] in KERNELS][-1]
+    expected = reference.run(graph, [x])[tensor].astype(float)
+    actual = plain.get_tensor(last["inputs"][0]).astype(float)
+    expected, actual = (codes - codes.mean((0, 1, 2)) for codes in (expected, actual))
+    gain = np.sum(expected * actual) / np.sum(actual**2)  # The file may use a wider grid.
+    return np.sqrt(np.mean(np.square(expected - gain * actual)))
+
+
+@pytest.mark.parametrize("name", ["swish", "hard_swish"])
+def test_an_integer_swish_keeps_narrow_channels_fine(export, name):
+    qmodel, x = with_channels_unlike(layers.Activation(name))
+    file = export(qmodel)
+    file.assert_integer_inside()
+    assert error_in_steps(file, qmodel, x) < 3
+
+
+def test_a_gate_that_is_seldom_open_leaves_the_others_their_levels(export):
+    def body(x):
+        gate = conv(16, 1)(layers.GlobalAveragePooling2D(keepdims=True)(x))
+        return x * keras.ops.sigmoid(gate)
+
+    qmodel, x = with_channels_unlike(body)
     product = next(n for n in qmodel.simulation.graph.nodes if isinstance(n.op, ops.Multiply))
     profile = qmodel.simulation.quantizers[product.output].profile
-    profile.assign([1, 1, 1, 1, 1, 1, 1, 0.1])
-    assert export(qmodel).counts["QUANTIZE"] == 2
-    assert not export(qmodel, integer_io=True).counts["DEQUANTIZE"]
+    profile.assign(profile * np.float32([*[1] * 15, 0.02]))
+    file = export(qmodel)
+    file.assert_integer_inside()
+    assert error_in_steps(file, qmodel, x) < 3
+
+
+@pytest.mark.parametrize("shape", [(3, 4), (7, 7), (14, 15), (27, 31), (701,)])
+def test_a_mean_is_within_a_step(export, shape):
+    def body(x):
+        pool = layers.GlobalAveragePooling2D if len(shape) == 2 else layers.GlobalAveragePooling1D
+        return layers.Dense(8, name="same")(pool()(layers.Dense(8)(x)))
+
+    model = model_of((*shape, 4), body)
+    model.get_layer("same").set_weights([np.eye(8), np.zeros(8)])
+    x = samples(model, 16)
+    x += np.random.default_rng(0).normal(0, 0.3, (16, *[1] * len(shape), 4)).astype("float32")
+    qmodel = quantized(model, x, target="litert")
+    graph, file = integer_graph(qmodel), export(qmodel)
+    file.assert_integer_inside()
+    file.assert_delegated_whole()
+    steps = graph.grid(graph.producer(graph.outputs[0]).input).scale
+    errors = (file.run(x) - reference.run(graph, [x])[graph.outputs[0]]) / steps
+    assert np.sqrt(np.mean(errors**2)) < 1
 
 
 def check_random(export, seed):
@@ -395,8 +454,7 @@ def test_applications(export, name):
     x = samples(model, 8)
     qmodel = kquant.quantize_model(model, x, config=kquant.Config(**QUICK))
     file = export(qmodel)
-    if name in ("ResNet50", "MobileNetV2"):  # The others may keep a coarse product in float.
-        file.assert_integer_inside()
+    file.assert_integer_inside()
     file.assert_delegated_whole()
     file.assert_int8_weights(qmodel)
     assert sqnr(model(x), file.run(x)) >= sqnr(model(x), qmodel(x)) - 3

@@ -1,20 +1,18 @@
-"""Sums, products, means and activations on codes whose grids differ by channel."""
+"""Sums, products and activations on codes whose grids differ by channel."""
 
-import math
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 from ai_edge_litert import schema_py_generated as schema
+from numpy.typing import ArrayLike
 
 from kquant import float_ops, ops
 from kquant.converters.litert import grids, kernels
 from kquant.converters.litert.flatbuffer import File, Label, Value, constant
 from kquant.converters.litert.grids import Range
 from kquant.converters.litert.kernels import Codes
-from kquant.graph import Shape
 from kquant.numerics import MAX_CODE, MIDDLE_CODE, Grid
 
 GATES = {"swish": ops.Activation("sigmoid"), "hard_swish": ops.Activation("hard_sigmoid")}
@@ -32,15 +30,20 @@ _TABLES = {
 _FLAT_BEYOND = {"sigmoid": 6.25, "tanh": 3.125}
 """Further from zero than this, the int8 output no longer changes."""
 
-_COARSEST = 3.0
-"""How many of a typical channel's steps one step may span, where channels must share it."""
+_SHUT_BELOW = {"swish": -_FLAT_BEYOND["sigmoid"], "hard_swish": -3.0}
 
 _ADD_RATIOS = (2.0**-9, 2.0**7)
 _MUL_RATIOS = (2.0**-15, 2.0**7)
 """Of input to output scales. XNNPACK's limits are a factor of two wider."""
 
-_MOST_TAPS = 25
-"""XNNPACK's fast depthwise kernels stop here."""
+_TYPICAL_INPUT = 1.2
+"""About how far from zero a swish's input is where its gate is neither open nor shut."""
+
+_TYPICAL_CODE = 40
+"""About how many steps from zero a gated tensor is, counting that a gate errs alike everywhere."""
+
+_WORTH_A_PASS = 1.1
+"""How much coarser a grid may be, if that spares a pass over the tensor."""
 
 
 def add(
@@ -86,51 +89,32 @@ def multiply(file: File, a: Codes, b: Codes, y: Value, span: Range) -> Codes:
     return Codes(y, Grid.of(profile / ratio, grid.zero_point))
 
 
-def mean(file: File, x: Codes, shape: Shape, grid: Grid) -> Codes | None:
-    """The mean over the spatial axes; None if int8 would lose too much.
+def gated(file: File, x: Codes, gate: Codes, gate_span: Range, y: Value, grid: Grid) -> Codes:
+    """`x` times a small tensor in `gate_span`, on a grid in proportion to `grid`.
 
-    MEAN cannot change a profile, so it leaves a few columns for a conv to finish. Their
-    rounding errors then average out too.
+    The gate is rescaled by channel so that the product has that profile. One seldom open would
+    leave the others few levels, so its product is coarser, and is rescaled afterwards.
     """
-    batch, *lengths, channels = x.shape
-    if None in lengths:
-        return _mean_of_any_size(file, x, shape, grid)
-    size = math.prod(length or 1 for length in lengths)
-    kept = max(n for n in range(1, _MOST_TAPS + 1) if size % n == 0)
-    if kept == 1 < size:
-        return _mean_of_any_size(file, x, shape, grid)
-    if x.shape != (columns := (batch, size // kept, kept, channels)):
-        x = Codes(kernels.reshape(file, x.value, columns), x.grid)
-    if kept < size:
-        x = Codes(_mean_over(file, x, [1], x.label), x.grid)
-    window = replace(ops.Window.pointwise(2), size=(1, kept))
-    return _shaped(file, kernels.window_mean(file, x, window, (batch, 1, 1, channels), grid), shape)
-
-
-def _mean_of_any_size(file: File, x: Codes, shape: Shape, grid: Grid) -> Codes | None:
-    """One MEAN, onto the finest grid that has the input's profile and reaches all of `grid`."""
-    shift = x.grid.zero_point - x.label.zero_point
-    low, high = (end / x.grid.scale + shift for end in grids.reach(grid))
-    step, zero_point = grids.label_of(grids.covering((low, high)))
-    step = float(np.clip(step, 2.0**-7, 2.0**7))
-    if np.median(x.grid.scale * step / grid.scale) > _COARSEST:
-        return None
-    axes = list(range(1, len(x.shape) - 1))
-    y = _mean_over(file, x, axes, Label(x.label.scale * step, zero_point))
-    return _shaped(file, Codes(y, Grid.of(x.grid.scale * step, zero_point + shift / step)), shape)
-
-
-def _mean_over(file: File, x: Codes, axes: list[int], label: Label) -> Value:
-    shape = tuple(1 if axis in axes else length for axis, length in enumerate(x.shape))
-    inputs, y = (
-        [x.value, constant("axes", axes, "int32")],
-        Value(x.value.name, shape, "int8", label),
-    )
-    return file.add("MEAN", inputs, y, schema.ReducerOptionsT(keepDims=True))
-
-
-def _shaped(file: File, x: Codes, shape: Shape) -> Codes:
-    return x if x.shape == shape else Codes(kernels.reshape(file, x.value, shape), x.grid)
+    x, span = kernels.with_true_zero(file, x), grids.reach(grid)
+    target = grids.covering(span, grid.scale)
+    profile = target.scale / x.grid.scale
+    folded = grids.covering(gate_span, profile)
+    finest = grids.covering(gate_span, np.maximum(grids.fitted(gate_span).scale, 1e-6)).scale
+    steps = np.maximum(folded.scale / np.geomspace(1, 128, 29)[:, None], finest)
+    multipliers = (profile / steps).max(1, keepdims=True)
+    product = steps * multipliers / profile
+    noises = np.mean(product**2 + (_TYPICAL_CODE * steps / profile) ** 2, 1)
+    if noises[0] > _WORTH_A_PASS**2 * noises.min():
+        folded = grids.covering(gate_span, steps[noises.argmin()])
+    if not grids.is_proportional(gate.grid.scale, folded.scale):
+        gate = kernels.regrid(file, gate, folded)
+    result = multiply(file, x, gate, y, span)
+    if grids.is_proportional(result.grid.scale, grid.scale):
+        return result
+    # Most channels keep their codes, and so are not rounded again.
+    finest = grid.scale * (result.grid.scale / grid.scale).min()
+    zero_point = np.clip(np.ceil(-span[0] / finest - 0.5), 0, MAX_CODE)
+    return kernels.regrid(file, result, Grid.of(finest, zero_point))
 
 
 def input_grid(op: ops.Activation, grid: Grid) -> Grid | None:
@@ -142,11 +126,18 @@ def input_grid(op: ops.Activation, grid: Grid) -> Grid | None:
         return Grid.of(np.full(channels, 6 / MAX_CODE), MAX_CODE / 2)
     if op.name in _FLAT_BEYOND:
         end = _FLAT_BEYOND[op.name]
-        return grids.flat(Label(end / (MAX_CODE // 2), MIDDLE_CODE), channels)
+        # Fitted once, so that the codes a conv wrote for this table are not rounded again.
+        is_fitted = grids.is_flat(grid) and grid.scale[0] * (MAX_CODE // 2 - 1) <= end
+        return grid if is_fitted else grids.covering(grids.reach(grid, -end, end))
+    if op.name in GATES and not grids.is_centred(grid):
+        span = grids.reach(grid, _SHUT_BELOW[op.name])
+        flat, centred = grids.covering(span), grids.centred(span)
+        is_fine = grids.coarseness(flat, grid) <= _WORTH_A_PASS * grids.coarseness(centred, grid)
+        return flat if is_fine else centred
     if op.name in GATES or op.name == "leaky_relu":
         return grid if grids.is_centred(grid) else grids.centred(grids.reach(grid))
     table = grids.covering(grids.reach(grid))
-    return table if table.scale[0] <= _COARSEST * np.median(grid.scale) else None
+    return table if table.scale[0] <= grids.COARSEST * np.median(grid.scale) else None
 
 
 def activation(file: File, op: ops.Activation, x: Codes, grid: Grid) -> Codes | None:
@@ -162,9 +153,14 @@ def activation(file: File, op: ops.Activation, x: Codes, grid: Grid) -> Codes | 
     low, high = np.clip(image(op, source), *grids.reach(grid))
     y, span = Value(x.value.name, x.shape, "int8"), (low, high)
     if op.name in GATES:
-        factor = activation(file, GATES[op.name], x, grid)
-        assert factor is not None
-        return multiply(file, kernels.regrid(file, x, source), factor, y, span)
+        factor = _gate(file, GATES[op.name], x)
+        return multiply(
+            file,
+            kernels.regrid(file, x, source),
+            _graded(file, factor, op, source, span, grid),
+            y,
+            span,
+        )
     x = kernels.regrid(file, x, source, grids.label_of(source))
     options: Any = None
     if op.name == "leaky_relu":  # It commutes with the profile.
@@ -178,6 +174,45 @@ def activation(file: File, op: ops.Activation, x: Codes, grid: Grid) -> Codes | 
         options = schema.GeluOptionsT(approximate=op.name == "gelu_tanh")
     y.set_label(grids.label_of(result))
     return Codes(file.add(name, [x.value], y, options), result)
+
+
+def _gate(file: File, op: ops.Activation, x: Codes) -> Codes:
+    """Where `x` has one scale, operators on it alone, which XNNPACK merges into one table."""
+    if not (grids.is_flat(x.grid) and grids.is_same(x.grid, grids.flat(x.label, 1))):
+        result = activation(file, op, x, Grid.of(np.full_like(x.grid.scale, 1 / MAX_CODE), 0))
+        assert result is not None
+        return result
+    if op.name == "sigmoid":
+        y = Value(x.value.name, x.shape, "int8", FIXED_OUTPUTS["LOGISTIC"])
+        return Codes(file.add("LOGISTIC", [x.value], y), grids.flat(y.label, len(x.grid.scale)))
+    three = constant("three", [MIDDLE_CODE - 1], "int8", [3 / (MIDDLE_CODE - 1)])
+    y = Value(x.value.name, x.shape, "int8", Label(6 / MAX_CODE, 0))  # Saturation is the relu6.
+    file.add("ADD", [x.value, three], y, schema.AddOptionsT())
+    return Codes(y, grids.flat(Label(1 / MAX_CODE, 0), len(x.grid.scale)))
+
+
+def _graded(
+    file: File, gate: Codes, op: ops.Activation, source: Grid, span: Range, grid: Grid
+) -> Codes:
+    """`gate` with as many levels in each channel as make the product about as fine as `grid`.
+
+    A product's profile is that of its factors. A channel that is mostly negative has a wide
+    input and a narrow result, so it needs many levels. A wide result does with few.
+    """
+    low, high = grids.reach(source)
+    typical = np.minimum(np.maximum(-low, high) / 2, _TYPICAL_INPUT)
+
+    def noise(steps: np.ndarray, levels: ArrayLike) -> np.ndarray:
+        return np.mean((steps**2 + np.square(typical / levels)) / grid.scale**2, -1)
+
+    most = MAX_CODE / np.maximum(image(GATES[op.name], source)[1], 1 / MAX_CODE)
+    # For each of MUL's multipliers, the steps of a product with a gate of one level.
+    whole = np.geomspace(4, 512, 64)[:, None] * source.scale
+    levels = np.floor(np.clip(whole / grids.centred(span).scale, 1, most))  # Open is exactly 1.
+    noises = noise(whole / levels, levels)
+    if noise(grids.covering(span, source.scale).scale, MAX_CODE) <= _WORTH_A_PASS**2 * noises.min():
+        return gate
+    return kernels.regrid(file, gate, Grid.of(1 / levels[noises.argmin()], 0))
 
 
 def image(op: ops.Activation, source: Grid) -> Range:

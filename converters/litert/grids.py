@@ -9,6 +9,9 @@ from kquant.numerics import MAX_CODE, Grid
 Range = tuple[np.ndarray, np.ndarray]
 """Each channel's lowest and highest value."""
 
+COARSEST = 3.0
+"""How many of a typical channel's steps one step may span, where channels must share it."""
+
 _FINEST = 1e-12
 
 
@@ -46,6 +49,18 @@ def is_proportional(scale: np.ndarray, other: ArrayLike) -> bool:
 def is_same(grid: Grid, other: Grid) -> bool:
     same_zero = np.allclose(grid.zero_point, other.zero_point, rtol=0, atol=1e-3)
     return bool(same_zero and np.allclose(grid.scale, other.scale, rtol=1e-5, atol=0))
+
+
+def coarseness(grid: Grid, planned: Grid) -> float:
+    """The steps of `grid` in planned ones, as the root mean square over the channels."""
+    return float(np.sqrt(np.mean(np.square(grid.scale / planned.scale))))
+
+
+def fitted(span: Range) -> Grid:
+    """The finest grid for `span` and zero, with a scale and a zero point for each channel."""
+    low, high = np.minimum(span[0], 0), np.maximum(span[1], 0)
+    scale = np.maximum((high - low) / MAX_CODE, _FINEST)
+    return Grid.of(scale, np.rint(-low / scale))
 
 
 def covering(span: Range, profile: ArrayLike = 1.0) -> Grid:

@@ -216,5 +216,5 @@ def pool(file: File, op: ops.Pool, x: Codes, shape: Shape) -> Codes:
     return Codes(file.add(name, [padded], x.like(shape), options), x.grid)
 
 
-def concat(file: File, parts: list[Value], y: Value) -> Value:
-    return file.add("CONCATENATION", parts, y, schema.ConcatenationOptionsT(len(y.dims) - 1))
+def concat(file: File, parts: list[Value], y: Value, axis: int = -1) -> Value:
+    return file.add("CONCATENATION", parts, y, schema.ConcatenationOptionsT(axis % len(y.dims)))

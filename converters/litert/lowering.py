@@ -7,7 +7,7 @@ import numpy as np
 
 from kquant import float_ops, ops
 from kquant.converters.ir import Dequantize, IntLinear, Quantize
-from kquant.converters.litert import elementwise, grids, kernels
+from kquant.converters.litert import elementwise, grids, kernels, means
 from kquant.converters.litert.flatbuffer import File, Label, Value
 from kquant.converters.litert.float_linear import float_linear
 from kquant.converters.litert.kernels import Codes
@@ -195,40 +195,28 @@ class Lowering:
         if isinstance(op, ops.Affine):
             return kernels.regrid(file, x, grid, affine=op)
         if isinstance(op, ops.Activation):
-            result = elementwise.activation(file, op, x, grid)
-            return self._if_fine(result, grid) if op.name in elementwise.GATES else result
+            return elementwise.activation(file, op, x, grid)
         if isinstance(op, ops.GlobalMean):
-            return elementwise.mean(file, x, output.shape, grid)
-        other, y = self.codes[node.inputs[1]], Value(node.name, output.shape, "int8")
-        if x.shape != output.shape:
-            x, other = other, x
+            return means.mean(file, x, output.shape, grid)
+        first, second = node.inputs if x.shape == output.shape else node.inputs[::-1]
+        x, other, y = self.codes[first], self.codes[second], Value(node.name, output.shape, "int8")
         is_by_channel = len(x.grid.scale) == len(other.grid.scale)
         if isinstance(op, ops.Multiply):
             if is_by_channel and other.shape != x.shape:
-                return self._gate(x, other, y, grid)
+                low, high = np.clip(
+                    grids.reach(self.wishes.grid(second) or other.grid), *grids.reach(other.grid)
+                )
+                return elementwise.gated(file, x, other, (low, high), y, grid)
             return self._if_fine(elementwise.multiply(file, x, other, y, grids.reach(grid)), grid)
         if not is_by_channel:
             return None
         write = partial(kernels.regrid, file, other)
         return elementwise.add(file, x, grids.reach(other.grid), write, y, grid)
 
-    def _gate(self, x: Codes, factor: Codes, y: Value, grid: Grid) -> Codes | None:
-        """Rescale the small factor, so that the large product needs no rescaling."""
-        x = kernels.with_true_zero(self.file, x)
-        folded = grids.covering(grids.reach(factor.grid), grid.scale / x.grid.scale)
-        if not grids.is_proportional(factor.grid.scale, folded.scale):
-            rescaled = self._if_fine(kernels.regrid(self.file, factor, folded), factor.grid)
-            if rescaled is None:
-                return None
-            factor = rescaled
-        return self._if_fine(elementwise.multiply(self.file, x, factor, y, grids.reach(grid)), grid)
-
-    def _if_fine(self, result: Codes | None, grid: Grid) -> Codes | None:
-        """MUL cannot choose its profile. Where that is coarser than `grid`, float is better."""
-        if result is None or self.wishes.integer_io:
-            return result
-        coarseness = np.sqrt(np.mean(np.square(result.grid.scale / grid.scale)))
-        return result if coarseness <= _COARSEST_PRODUCT else None
+    def _if_fine(self, result: Codes, grid: Grid) -> Codes | None:
+        """Two large factors leave MUL no choice of profile. If that is coarse, float is better."""
+        is_fine = grids.coarseness(result.grid, grid) <= _COARSEST_PRODUCT
+        return result if is_fine or self.wishes.integer_io else None
 
     def _in_float(self, node: Node) -> Codes | None:
         inputs = [self.real(tensor) for tensor in node.inputs]

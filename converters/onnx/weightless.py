@@ -12,6 +12,7 @@ from kquant.converters.ir import Dequantize, Quantize
 from kquant.converters.onnx import windows
 from kquant.converters.onnx.values import Codes, Label, Real, Writer
 from kquant.graph import Graph, Node
+from kquant.numerics import Grid
 
 _ONE_NODE = {
     "relu": "Relu",
@@ -36,15 +37,19 @@ def emit(out: Writer, graph: Graph, node: Node, inputs: Sequence[Any]) -> Codes 
             return x.affine(op.scale, op.offset)
         case ops.Activation():
             return out.result(_activation(out, op, out.settled(x)), x)
+        case ops.Multiply() if _is_gating(graph, node):
+            large, small = _alike(out, inputs if source.shape == output.shape else inputs[::-1])
+            return _gated(out, large, small, graph.grid(graph.readers(node.output)[0].output))
         case ops.Add() | ops.Multiply():
             return _combine(out, op, *_alike(out, inputs))
         case ops.GlobalMean():  # Factors by channel wait until the tensor is small.
-            axes = out.indices(np.arange(1, x.rank - 1) + x.channels_first)
+            x = out.laid_out(x, False)  # As the integer convs really write it.
+            axes = out.indices(np.arange(1, x.rank - 1))
             # OpenVINO misapplies them after a mean that drops axes itself.
             x = replace(x, name=out.add("ReduceMean", x.name, axes, keepdims=1))
             if op.keepdims:
                 return x
-            return replace(x, name=out.add("Flatten", x.name), rank=2, channels_first=False)
+            return replace(x, name=out.add("Flatten", x.name), rank=2)
         case ops.Pad():
             return windows.pad(out, x, source.grid, op.amounts)
         case ops.Pool():
@@ -77,6 +82,23 @@ def _combine(out: Writer, op: ops.Add | ops.Multiply, a: Real, b: Real) -> Real:
         return Real(out.add("Add", *terms), a.rank, a.channels_first, offset=a.offset + b.offset)
     a, b = (out.result(out.settled(x), x) if x.offset.any() else x for x in (a, b))
     return Real(out.add("Mul", a.name, b.name), a.rank, a.channels_first, a.scale * b.scale)
+
+
+def _is_gating(graph: Graph, node: Node) -> bool:
+    """Whether a product of a large and a small tensor, with the same channels, is only rounded."""
+    a, b = (graph.tensors[tensor].shape for tensor in node.inputs)
+    is_broadcast = a != b and a[-1] == b[-1] and graph.tensors[node.output].shape in (a, b)
+    return is_broadcast and graph.sole_reader(node.output, Quantize) is not None
+
+
+def _gated(out: Writer, x: Real, gate: Real, grid: Grid) -> Real:
+    """The small `gate` takes the scales of `x` and of `grid`, which spares two passes over `x`."""
+    if not x.scale.all():
+        x = out.result(out.settled(x), x)
+    profile = grid.scale.astype(np.float64) / Label.of(grid).scale
+    shifted = out.settled(replace(x, scale=np.ones(1), offset=x.offset / x.scale))
+    factor = out.settled(gate.affine(x.scale / profile, np.zeros(1)))
+    return Real(out.add("Mul", shifted, factor), x.rank, x.channels_first, profile)
 
 
 def _activation(out: Writer, op: ops.Activation, x: str) -> str:
