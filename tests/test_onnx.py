@@ -53,21 +53,17 @@ def optimized_ops(path):
     return Counter(node.op_type for node in onnx.load(options.optimized_model_filepath).graph.node)
 
 
-def run_openvino(path, x, fix_sizes=False):
+def run_openvino(path, x):
     os.environ["CI"] = "true"  # Or importing it sends telemetry.
     import openvino
 
-    core, inputs = openvino.Core(), keras.tree.flatten(x)
-    model = core.read_model(path)
-    if fix_sizes:  # As docs/onnx.md asks, where a layer reads a size at run time.
-        model.reshape({index: value.shape for index, value in enumerate(inputs)})
     exact = {"INFERENCE_PRECISION_HINT": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0}
-    compiled = core.compile_model(model, "CPU", exact)
-    results = compiled(inputs)
+    compiled = openvino.Core().compile_model(path, "CPU", exact)
+    results = compiled(keras.tree.flatten(x))
     return [results[index] for index in range(len(compiled.outputs))]
 
 
-def check(model, path, floor=25, fix_sizes=False, **options):
+def check(model, path, floor=25, **options):
     """Export, and hold both runtimes to the simulation. Returns ONNX Runtime's ops."""
     x = models.samples(model, 16, length=16)
     qmodel = quantized(model, x, **options)
@@ -75,7 +71,7 @@ def check(model, path, floor=25, fix_sizes=False, **options):
     onnx.checker.check_model(path, full_check=True)
     expected = qmodel(x)
     assert_close(expected, kquant.load(path)(x), floor)
-    assert_close(expected, run_openvino(path, x, fix_sizes), floor)
+    assert_close(expected, run_openvino(path, x), floor)
     return optimized_ops(path)
 
 
@@ -213,7 +209,7 @@ def test_every_activation(path):
 @pytest.mark.parametrize("activation, gate", [("hard_swish", "hard_sigmoid"), ("swish", "sigmoid")])
 def test_squeeze_excite_nets(path, activation, gate):
     model = mobile_net(activation, gate)
-    check_deep(model, path, models.samples(model, 32))
+    assert check_deep(model, path, models.samples(model, 32))["Transpose"] <= 1
 
 
 @pytest.mark.parametrize("activation", ["swish", "relu6"])
@@ -261,7 +257,7 @@ def test_padding_after_pixels_with_a_zero_point_by_channel(path, size):
     scaling = layers.Rescaling(1 / 64, [-0.5, -2.0, -3.5])
     body = chain(scaling, conv(strides=2, activation="relu"), conv(4, 1))
     model = model_of((size, size, 3), body, dtype="uint8")
-    assert_all_integer(check(model, path, 45, fix_sizes=size is None))
+    assert_all_integer(check(model, path, 45))
     if size is None:
         x = models.samples(model, 2, length=11)
         assert_close(model(x), kquant.load(path)(x), 25)
@@ -290,7 +286,7 @@ def test_names_structure_and_unknown_sizes_are_kept(path):
     mask = layers.Conv2DTranspose(2, 3, 2, "same")(layers.Dense(8, "relu")(features))
     outputs = {"mask": mask, "score": layers.Dense(3)(extra)}
     model = keras.Model({"image": image, "größe": extra}, outputs)
-    check(model, path, fix_sizes=True)
+    check(model, path)
     graph = onnx.load(path).graph
     assert {port.name for port in graph.input} == {"image", "größe"}
     assert [port.name for port in graph.output] == ["mask", "score"]
@@ -313,7 +309,12 @@ def test_float_layers_are_spliced_in(path):
         x = layers.Resizing(8, 9, "nearest")(conv()(x))
         return layers.Dense(4)(layers.LSTM(8)(layers.Reshape((8, -1))(conv()(x))))
 
-    check(model_of((5, 7, 3), body), path, fix_sizes=True)
+    check(model_of((5, 7, 3), body), path)
+
+
+def test_lengths_that_are_read_at_run_time_keep_the_biases(path):
+    body = chain(conv(activation="relu"), layers.UpSampling2D(), conv())
+    check(model_of((None, None, 3), body), path, 33)
 
 
 def test_an_op_that_onnx_lacks_is_named(path):
@@ -376,6 +377,12 @@ def test_right_without_vnni(path):
     assert agreement("0") < 35  # The fault shows here.
     assert agreement(session_options().get_session_config_entry(key)) > 50
     assert agreement("0", reduce_range=True) > 50
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("seed", range(10, 200))
+def test_many_random_graphs(path, seed):
+    test_random_graphs(path, seed)
 
 
 @pytest.mark.sweep

@@ -14,7 +14,7 @@ import numpy as np
 import onnx
 import tensorflow as tf
 import tf2onnx
-from onnx import numpy_helper
+from onnx import helper, numpy_helper
 
 from kquant import float_ops, ops
 from kquant.converters.onnx.builder import OPSET, with_nested
@@ -50,7 +50,11 @@ class Foreign:
         if not self.nodes:
             return
         model = onnx.compose.add_prefix(self._convert(arguments, results), prefix)
-        out.nodes.extend(model.graph.node)
+        for converted in model.graph.node:
+            if converted.op_type == "Shape":
+                self._add_shape(converted)
+            else:
+                out.nodes.append(converted)
         out.initializers.extend(model.graph.initializer)
         self._with_kernels = {self._origin(n) for n in model.graph.node if n.op_type in _KERNELS}
         domains = {node.domain for node in with_nested(model.graph.node)} - {""}
@@ -71,6 +75,15 @@ class Foreign:
                 if kind.grid
                 else Real(name, rank)
             )
+
+    def _add_shape(self, node: onnx.NodeProto) -> None:
+        """Behind a Max that changes nothing, so that OpenVINO cannot trace a length to its source.
+
+        It would read the length off an int8 conv, which then adds its first bias to all channels.
+        """
+        options = {each.name: helper.get_attribute_value(each) for each in node.attribute}
+        lengths = self._out.add("Shape", node.input[0], **options)
+        self._out.alias(self._out.add("Max", lengths, self._out.indices(0)), node.output[0])
 
     def _argument(self, node: Node, x: Any) -> str:
         x = self._out.laid_out(x, False)

@@ -51,17 +51,23 @@ def pad_for(out: Writer, x: Codes, grid: Grid, window: ops.Window, shape: Shape)
     reach = out.indices(np.subtract((1, 1, *window.spans), 1))
     total = out.add("Max", out.add("Sub", reach, beyond), out.indices(0))
     before = out.add("Div", total, out.indices(2))
-    return _pad(out, x, grid, out.add("Concat", before, out.add("Sub", total, before), axis=0))
+    pads = out.add("Concat", before, out.add("Sub", total, before), axis=0)
+    return _pad(out, x, grid, pads, out.indices([0, len(grid.scale), *[0] * (x.rank - 2)]))
 
 
-def _pad(out: Writer, x: Value, grid: Grid | None, pads: str) -> Value:
+def _pad(out: Writer, x: Value, grid: Grid | None, pads: str, lengths: str | None = None) -> Value:
+    """`lengths` restates the channel count, without which OpenVINO misapplies channel factors."""
+
+    def padded(name: str, *fill: str) -> str:
+        name = out.add("Pad", name, pads, *fill)
+        return out.add("Reshape", name, lengths) if lengths else name
+
     if isinstance(x, Codes) and grid:
         if not grid.has_one_zero_point:
-            real: Real = _pad(out, out.dequantize(x, grid), None, pads)
+            real: Real = _pad(out, out.dequantize(x, grid), None, pads, lengths)
             return cast(Value, out.quantize(real, grid))
-        zero = out.constant(grid.zero_point[0], np.uint8)
-        return replace(x, name=out.add("Pad", x.name, pads, zero))
-    return out.result(out.add("Pad", out.floats(x), pads), x)
+        return replace(x, name=padded(x.name, out.constant(grid.zero_point[0], np.uint8)))
+    return out.result(padded(out.floats(x)), x)
 
 
 def _flat(amounts: ops.Amounts) -> list[int]:
