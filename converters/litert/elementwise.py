@@ -99,11 +99,12 @@ def gated(file: File, x: Codes, gate: Codes, gate_span: Range, y: Value, grid: G
     target = grids.covering(span, grid.scale)
     profile = target.scale / x.grid.scale
     folded = grids.covering(gate_span, profile)
+    # Candidates: ever finer steps for the gate, as far as each channel's range allows.
     finest = grids.covering(gate_span, np.maximum(grids.fitted(gate_span).scale, 1e-6)).scale
     steps = np.maximum(folded.scale / np.geomspace(1, 128, 29)[:, None], finest)
-    multipliers = (profile / steps).max(1, keepdims=True)
-    product = steps * multipliers / profile
-    noises = np.mean(product**2 + (_TYPICAL_CODE * steps / profile) ** 2, 1)
+    errors = steps / profile  # Of the gate, in steps of the product for each step of `x`.
+    coarseness = errors / errors.min(1, keepdims=True)
+    noises = np.mean(coarseness**2 + (_TYPICAL_CODE * errors) ** 2, 1)
     if noises[0] > _WORTH_A_PASS**2 * noises.min():
         folded = grids.covering(gate_span, steps[noises.argmin()])
     if not grids.is_proportional(gate.grid.scale, folded.scale):
@@ -112,9 +113,9 @@ def gated(file: File, x: Codes, gate: Codes, gate_span: Range, y: Value, grid: G
     if grids.is_proportional(result.grid.scale, grid.scale):
         return result
     # Most channels keep their codes, and so are not rounded again.
-    finest = grid.scale * (result.grid.scale / grid.scale).min()
-    zero_point = np.clip(np.ceil(-span[0] / finest - 0.5), 0, MAX_CODE)
-    return kernels.regrid(file, result, Grid.of(finest, zero_point))
+    scale = grid.scale * (result.grid.scale / grid.scale).min()
+    zero_point = np.clip(np.rint(-span[0] / scale), 0, MAX_CODE)
+    return kernels.regrid(file, result, Grid.of(scale, zero_point))
 
 
 def input_grid(op: ops.Activation, grid: Grid) -> Grid | None:
@@ -129,7 +130,7 @@ def input_grid(op: ops.Activation, grid: Grid) -> Grid | None:
         # Fitted once, so that the codes a conv wrote for this table are not rounded again.
         is_fitted = grids.is_flat(grid) and grid.scale[0] * (MAX_CODE // 2 - 1) <= end
         return grid if is_fitted else grids.covering(grids.reach(grid, -end, end))
-    if op.name in GATES and not grids.is_centred(grid):
+    if op.name in GATES and not grids.is_centred(grid):  # MUL takes one zero point.
         span = grids.reach(grid, _SHUT_BELOW[op.name])
         flat, centred = grids.covering(span), grids.centred(span)
         is_fine = grids.coarseness(flat, grid) <= _WORTH_A_PASS * grids.coarseness(centred, grid)
@@ -153,14 +154,8 @@ def activation(file: File, op: ops.Activation, x: Codes, grid: Grid) -> Codes | 
     low, high = np.clip(image(op, source), *grids.reach(grid))
     y, span = Value(x.value.name, x.shape, "int8"), (low, high)
     if op.name in GATES:
-        factor = _gate(file, GATES[op.name], x)
-        return multiply(
-            file,
-            kernels.regrid(file, x, source),
-            _graded(file, factor, op, source, span, grid),
-            y,
-            span,
-        )
+        gate = _graded(file, _gate(file, GATES[op.name], x), op, source, span, grid)
+        return multiply(file, kernels.regrid(file, x, source), gate, y, span)
     x = kernels.regrid(file, x, source, grids.label_of(source))
     options: Any = None
     if op.name == "leaky_relu":  # It commutes with the profile.
@@ -178,7 +173,8 @@ def activation(file: File, op: ops.Activation, x: Codes, grid: Grid) -> Codes | 
 
 def _gate(file: File, op: ops.Activation, x: Codes) -> Codes:
     """Where `x` has one scale, operators on it alone, which XNNPACK merges into one table."""
-    if not (grids.is_flat(x.grid) and grids.is_same(x.grid, grids.flat(x.label, 1))):
+    is_labelled = grids.is_same(x.grid, grids.flat(x.label, 1))
+    if not (is_labelled and _within(x.label.scale * MAX_CODE / 6, _ADD_RATIOS)):
         result = activation(file, op, x, Grid.of(np.full_like(x.grid.scale, 1 / MAX_CODE), 0))
         assert result is not None
         return result

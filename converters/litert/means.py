@@ -95,7 +95,8 @@ def _interleaved(file: File, x: Codes, span: grids.Range) -> tuple[Codes, int]:
     if spare := parts * taps - area:
         x = Codes(kernels.pad(file, x.value, ((0, 0), (0, spare))), x.grid)
     # The errors of the parts average out by as much as their range is widened.
-    low, high = (np.clip(end * math.sqrt(parts), *grids.reach(x.grid)) for end in span)
+    middle, half = (span[0] + span[1]) / 2, (span[1] - span[0]) / 2 * math.sqrt(parts)
+    low, high = np.clip([middle - half, middle + half], *grids.reach(x.grid))
     window = ops.Window((1, taps), (1, 1), (1, parts), ((0, 0), (0, 0)))
     grid, shape = grids.fitted((low, high)), (batch, 1, parts, channels)
     if 2 * parts > _MOST_TAPS:
