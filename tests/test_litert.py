@@ -304,7 +304,7 @@ def check_random(export, seed):
     assert_close([values[tensor] for tensor in graph.outputs], export(qmodel).run(x), 20)
 
 
-@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize("seed", [*range(10), 22, 191])
 def test_random_graphs(export, seed):
     check_random(export, seed)
 

@@ -110,9 +110,8 @@ class Lowering:
             return write(grid, self.wishes.label(node.output, grid))
         y = Value(node.name, output.shape, "int8")
         summand = self.codes[node.inputs[1]]
-        assert op.partial is not None, "a fused add comes with a range for the conv's side"
         grid = self.graph.grid(node.output) if output.grid else grid
-        return elementwise.add(self.file, summand, grids.reach(op.partial), write, y, grid)
+        return elementwise.add(self.file, summand, self.wishes.partial_range(node), write, y, grid)
 
     def _float_linear(self, node: Node) -> Codes | None:
         op, source = node.op, self.graph.tensors[node.input].grid

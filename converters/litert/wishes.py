@@ -1,5 +1,7 @@
 """Looks ahead, so that each result is rounded once, onto the grid that its readers can use."""
 
+import math
+
 import numpy as np
 
 from kquant import ops
@@ -69,6 +71,13 @@ class Wishes:
         if grid and is_elementwise and any(isinstance(n.op, ops.Multiply) for n in readers):
             return grid if grids.is_centred(grid) else grids.centred(grids.reach(grid))
         return grid
+
+    def partial_range(self, node: Node) -> grids.Range:
+        """The range of a conv's result before its summand is added."""
+        grid, lengths = node.op.partial, self._graph.tensors[node.output].shape[1:]
+        assert grid is not None, "a fused add comes with a range for the conv's side"
+        is_few = math.prod(length or _MANY for length in lengths) < _MANY
+        return grids.reach(grids.widened(grid, _HEADROOM) if is_few else grid)
 
     def input_range(self, tensor: str) -> grids.Range | None:
         """The range of a model's input, from the first grid behind its rescaling and moves."""
