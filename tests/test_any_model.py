@@ -511,3 +511,8 @@ def test_train_step_that_bypasses_the_model_is_refused():
 )
 def test_whole_network_trains_and_exports(build, tmp_path):
     assert train_and_export(build(), tmp_path).int8_share >= 0.95
+
+
+def test_bilinear_upsampling_of_an_unknown_size(tmp_path):
+    upsample = layers.UpSampling2D((2, 3), interpolation="bilinear")
+    round_trip(model_of((None, None, 3), lambda x: conv()(upsample(conv()(x)))), tmp_path / "model")

@@ -11,9 +11,9 @@ import tensorflow as tf
 from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
 from keras import layers
-from models import samples
+from models import QUICK, samples
 from random_graphs import random_model
-from support import QUICK, assert_close, conv, integer_graph, model_of, quantized
+from support import assert_close, conv, integer_graph, model_of, quantized
 
 import kquant
 from kquant import ops

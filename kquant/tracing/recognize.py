@@ -109,7 +109,19 @@ def opaque_call(call: RecordedCall, reason: str | None) -> KerasCall:
     is_float = tensor_type(call.outputs[0]).dtype == "float32"
     is_light, only_moves = name in _LIGHT and not has_matrix, name == "Split"
     op = ops.Opaque(reason, is_light and is_float, only_moves=only_moves and is_float)
+    if name == "UpSampling2D" and not obstacle(call) and None in call.tensors[0].shape[1:3]:
+        return _upsampling_call(op, call.operation)
     return keras_call(call, op, masked=True)
+
+
+def _upsampling_call(op: ops.Opaque, layer: layers.UpSampling2D) -> KerasCall:
+    """Keras checks the new size in Python, which fails in a graph where that is a tensor."""
+
+    def run(inputs: Sequence[tf.Tensor], training: Any) -> tf.Tensor:
+        size = tf.shape(inputs[0])[1:3] * layer.size
+        return tf.image.resize(inputs[0], size, layer.interpolation)
+
+    return KerasCall(op, layer, run)
 
 
 def _wrong_dtype(call: RecordedCall) -> str | None:
