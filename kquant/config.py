@@ -113,7 +113,7 @@ class Config:
         _choose(self, "mode", MODES)
         _choose(self, "weight_bits", tuple(range(2, 9)))
         _choose(self, "calibrator", CALIBRATORS)
-        for switch in (field.name for field in fields(self) if field.type is bool):
+        for switch in _SWITCHES:
             _choose(self, switch, (True, False))
         rules = tuple(self.rules) if isinstance(self.rules, Iterable) else (self.rules,)
         if not all(isinstance(rule, Rule) for rule in rules):
@@ -149,7 +149,20 @@ class Config:
 
     @staticmethod
     def from_dict(stored: dict[str, Any]) -> "Config":
-        return Config(**{**stored, "rules": [Rule(**rule) for rule in stored["rules"]]})
+        # Version 0.1 stored any value for a switch, and went by its truth.
+        switches = {name: bool(stored[name]) for name in _SWITCHES}
+        rules = [
+            Rule(**{**rule, "per_channel": _truth_or_none(rule["per_channel"])})
+            for rule in stored["rules"]
+        ]
+        return Config(**{**stored, **switches, "rules": rules})
+
+
+_SWITCHES = tuple(field.name for field in fields(Config) if field.type is bool)
+
+
+def _truth_or_none(value: object) -> bool | None:
+    return None if value is None else bool(value)
 
 
 def _choose(options: Rule | Config, name: str, choices: tuple[object, ...]) -> None:

@@ -140,3 +140,10 @@ def test_a_config_with_a_part_missing_is_refused():
     del config["plan"]
     with pytest.raises(kquant.KQuantError, match="damaged: it has no 'plan'"):
         kquant.QuantizedModel.from_config(config)
+
+
+def test_stored_switches_go_by_their_truth():
+    stored = kquant.Config(rules=[kquant.Rule("dense", per_channel=True)]).to_dict()
+    stored["force_int8"], stored["rules"][0]["per_channel"] = None, "yes"
+    config = kquant.Config.from_dict(stored)
+    assert (config.force_int8, config.rules[0].per_channel) == (False, True)
