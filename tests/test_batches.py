@@ -54,6 +54,14 @@ def test_samples_that_depend_on_each_other_stay_together(mix):
     assert not batches.keeps_samples_apart(integer_graph(quantized(model)))
 
 
+def test_text_that_is_padded_to_the_longest_stays_together():
+    text = keras.Input((1,), dtype="string")
+    vectors = layers.Embedding(5, 8)(layers.TextVectorization(vocabulary=list("abc"))(text))
+    model = keras.Model(text, layers.Dense(4)(layers.GlobalAveragePooling1D()(vectors)))
+    qmodel = quantized(model, np.array([["a b"], ["c"]], object))
+    assert not batches.keeps_samples_apart(integer_graph(qmodel))
+
+
 def test_inputs_of_different_batch_sizes_stay_whole(tmp_path):
     image, gain = keras.Input(SHAPE), keras.Input((1, 1, 64))
     model = randomized(keras.Model([image, gain], conv(64)(image) * gain))

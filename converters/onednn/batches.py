@@ -78,16 +78,19 @@ def _is_by_sample(graph: Graph, node: Node) -> bool:
 
 def _seems_by_sample(graph: Graph, node: Node) -> bool:
     """The user's own code has to be tried: on a faint batch and a loud one, apart and joined."""
+    inputs, outputs = ([graph.tensors[t] for t in side] for side in (node.inputs, node.outputs))
+    if all(x.is_static for x in inputs) and not all(y.is_static for y in outputs):
+        return False  # A length depends on the values, as when text is padded to the longest.
     generator = np.random.default_rng(0)
     parts = [
-        [_trial(graph.tensors[tensor], size, loudness, generator) for tensor in node.inputs]
+        [_trial(x, size, loudness, generator) for x in inputs]
         for size, loudness in ((1, 1e-2), (2, 1e3))
     ]
     try:
         apart = _joined([reference.run_node(graph, node, part) for part in parts])
         together = reference.run_node(graph, node, _joined(parts))
         return all(map(_agree, apart, together))
-    except (ValueError, TypeError, tf.errors.OpError):  # It is particular about its inputs.
+    except Exception:  # It is particular about its inputs.
         return False
 
 
@@ -99,7 +102,7 @@ def _trial(
         return np.full(shape, str(loudness).encode(), object)
     if tensor.dtype == "float32":
         return generator.random(shape, np.float32) * np.float32(loudness)
-    highest = 255 if tensor.dtype == "uint8" and loudness > 1 else 1
+    highest = 100 if tensor.dtype != "bool" and loudness > 1 else 1
     return generator.integers(0, highest, shape, endpoint=True).astype(tensor.dtype)
 
 
