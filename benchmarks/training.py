@@ -38,7 +38,7 @@ if __name__ == "__main__":
     x = generator.standard_normal((BATCH, *SHAPE), "float32")
     y = generator.integers(0, CLASSES, BATCH)
     for name in ("MobileNetV2", "ResNet50"):
-        times = race(contenders(name, x, y))
+        times = race(contenders(name, x, y), rounds=21)
         for label, time in times.items():
             ratios = f"{time / times['float']:.2f}x float, {time / times['tfmot']:.2f}x tfmot"
             print(f"{name}, {label}: {time:.0f} ms ({ratios})", flush=True)

@@ -124,7 +124,10 @@ class QuantizedGroup(StepLayer):
         """Dropout, the residual add and the relu."""
         for call in self.contents.calls[1 + len(self.affines) :]:
             if isinstance(call.op, ops.Add) and self.partial is not None:
-                y = self.partial(y, training=training) + summand[0]
+                y = self.partial(y, training=training)
+                if self.linear.op.kind == "depthwise":  # Or Grappler fuses the add, and fails.
+                    y = tf.ensure_shape(y, y.shape)
+                y += summand[0]
             elif not (isinstance(call.op, ops.Activation) and self.saturates):
                 y = _run([call], y, training)
         return y

@@ -115,10 +115,10 @@ def check(seed):
         actual = kquant.load(f"{folder}/model.pb")(x)
     values = reference.run(graph, [x])
     assert_close([values[tensor] for tensor in graph.outputs], actual, 25)
-    assert_close(model(x), actual, 12)
     assert_nodes_match_reference(graph, [x[:2]])
     if qmodel.simulation.config.target == "onednn":
         assert_groups_match_reference(qmodel, [x[:2]])
+    assert_close(model(x), actual, 12)
 
 
 def check_all(seeds):

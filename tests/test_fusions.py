@@ -260,3 +260,8 @@ def test_a_channel_shuffle_is_compiled_with_its_neighbours(tmp_path):
     counts = kernel_counts(tmp_path / "model")
     assert count(counts, "Conv") == 3
     assert not {"Transpose", "ConcatV2", "Split"} & counts.keys()
+
+
+def test_a_depthwise_residual_is_simulated_without_optimizer_errors(capfd):
+    quantized(model_of(SHAPE, lambda x: x + norm(layers.DepthwiseConv2D(3, padding="same")(x))))
+    assert "empty op name" not in capfd.readouterr().err
