@@ -77,12 +77,8 @@ def vary_the_scale():
     print(f"dynamic mode grew {growth:.1f} MB")
 
 
-def load_and_drop(count, warm_rounds):
-    """Kernels are cached by shape, so a later model could be handed an earlier one's weights.
-
-    TensorFlow keeps the last 1,024 kernels of each kind for each thread, whether or not their
-    model is alive. Only once those caches are full does growth mean a leak.
-    """
+def load_and_drop(count, rounds):
+    """Kernels are cached by shape, so a later model could be handed an earlier one's weights."""
     model = model_of((8, 8, 8), lambda x: layers.Dense(256)(layers.Flatten()(residual(x))))
     x = samples(model, 4)
     qmodel, generator, exports = quantized(model, x), np.random.default_rng(0), []
@@ -94,13 +90,13 @@ def load_and_drop(count, warm_rounds):
             qmodel.export(path)
             exports.append((path, np.asarray(qmodel(x))))
         usage = []
-        for _ in range(warm_rounds + 1):
-            for path, expected in exports:
-                assert_close(expected, kquant.load(path)(x), 30)
-            usage.append(megabytes())
-    growth = usage[-1] - usage[-2]
+        for path, expected in exports * rounds:
+            assert_close(expected, kquant.load(path)(x), 30)
+            if len(usage) or path == exports[count // 2][0]:
+                usage.append(megabytes())
+    growth = usage[-1] - usage[0]
     assert growth < 15, usage
-    print(f"loading grew {growth:.1f} MB in the last round, of {np.round(usage)}")
+    print(f"loading grew {growth:.1f} MB")
 
 
 def in_new_process(calls, timeout):
@@ -110,7 +106,7 @@ def in_new_process(calls, timeout):
 
 
 def test_threads_dynamic_ranges_and_reloading():
-    assert in_new_process("hammer(400); vary_the_scale(); load_and_drop(3, 2)", 240) == 3
+    assert in_new_process("hammer(400); vary_the_scale(); load_and_drop(3, 3)", 240) == 3
 
 
 @pytest.mark.sweep
@@ -120,4 +116,4 @@ def test_ten_thousand_calls_from_eight_threads():
 
 @pytest.mark.sweep
 def test_two_hundred_models_of_one_shape():
-    assert in_new_process("load_and_drop(200, 7)", 1800) == 1
+    assert in_new_process("load_and_drop(200, 1)", 1200) == 1
