@@ -76,17 +76,14 @@ def _register_with(keras: Any) -> None:
         return type(name, (), {"from_config": staticmethod(from_config)})
 
     homes = {
-        "QuantizedModel": "kquant",
-        "FakeQuantize": "kquant.layers",
-        "Annotate": "kquant.layers",
-        "KeepStructure": "kquant.bridge.structure",
+        "kquant>QuantizedModel": "kquant",
+        "QuantizedModel": "kquant",  # An `.h5` file names its model by the bare class name.
+        "kquant>FakeQuantize": "kquant.layers",
+        "kquant>Annotate": "kquant.layers",
+        "kquant>KeepStructure": "kquant.bridge.structure",
     }
-    for name, home in homes.items():
-        keras.saving.get_custom_objects().setdefault(f"kquant>{name}", loader(name, home))
-    # An `.h5` file names its model by the bare class name.
-    keras.saving.get_custom_objects().setdefault(
-        "QuantizedModel", loader("QuantizedModel", "kquant")
-    )
+    for key, home in homes.items():
+        keras.saving.get_custom_objects().setdefault(key, loader(key.removeprefix("kquant>"), home))
 
     def keras2_hard_sigmoid(x: Any) -> Any:
         return import_module("kquant.bridge.keras2_layers").keras2_hard_sigmoid(x)
