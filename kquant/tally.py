@@ -7,6 +7,15 @@ from typing import Any
 import numpy as np
 
 
+def where_finite(exact: np.ndarray, approximate: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Both at the places where `exact` is finite, so a NaN in `approximate` alone still counts.
+
+    Masked logits are infinite on purpose, and made-up inputs may be outside a logarithm's domain.
+    """
+    finite = np.isfinite(exact)
+    return (exact, approximate) if finite.all() else (exact[finite], approximate[finite])
+
+
 class Tally:
     """Running sums of the power of a signal and of its error."""
 
@@ -18,16 +27,15 @@ class Tally:
         if np.asarray(exact).dtype == object:  # Such as a key that the model hands through.
             self.is_text = True
             return
-        exact, approximate = np.asarray(exact, np.float32), np.asarray(approximate, np.float32)
-        finite = np.isfinite(exact)  # Masked logits are infinite on purpose.
-        if not finite.all():
-            exact, approximate = exact[finite], approximate[finite]
+        exact, approximate = where_finite(
+            np.asarray(exact, np.float32), np.asarray(approximate, np.float32)
+        )
         self._signal += float(np.square(exact).sum(dtype=np.float64))
         self._noise += float(np.square(exact - approximate).sum(dtype=np.float64))
 
     @property
     def ratio(self) -> float:
-        """Noise over signal. Both are kept finite, so that a dead layer can still be ranked."""
+        """Noise over signal. It is kept finite, so that a dead layer or a NaN ranks as the worst."""
         ratio = self._noise / max(self._signal, 1e-30)
         return min(ratio, 1e30) if not math.isnan(ratio) else 1e30
 

@@ -5,6 +5,7 @@ amplifies that up to the size of its quantization noise. So the bar is set by ho
 simulation moves from itself when its own ties are disturbed.
 """
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -20,6 +21,7 @@ from kquant.layers.steps import StepLayer
 from kquant.loading import LoadedModel
 from kquant.numerics import sqnr
 from kquant.planner.cost import elements
+from kquant.tally import where_finite
 
 ENOUGH = 30.0
 """In dB. Agreement this close always passes."""
@@ -38,7 +40,7 @@ def verify(simulation: Simulation, exported: LoadedModel, target: str) -> float:
     """The export's SQNR against the simulation, on the output where it is lowest."""
     inputs, expected = _inputs_and_answers(simulation, exported.interface.inputs)
     actual = exported.run(inputs)
-    ports, agreements, disturbed = exported.interface.outputs, [float("inf")], None
+    ports, agreements, disturbed = exported.interface.outputs, [math.inf], None
     for index, port in enumerate(ports):
         want, got = expected[index], actual[index]
         if want.shape != got.shape:
@@ -46,10 +48,13 @@ def verify(simulation: Simulation, exported: LoadedModel, target: str) -> float:
         if want.dtype.kind != "f":  # One tie can flip an argmax, so only its shape is held.
             continue
         agreements.append(_agreement(want, got))
-        if not agreements[-1] >= ENOUGH:
+        if math.isnan(agreements[-1]):
+            raise _mismatch(port, "holds NaN or infinity where the simulation is finite")
+        if agreements[-1] < ENOUGH:
             disturbed = disturbed or _disturbed(simulation, inputs, target)
-            floor = min(_agreement(want, disturbed[index]) - MARGIN, ENOUGH)
-            if not agreements[-1] >= floor:
+            own = _agreement(want, disturbed[index])
+            floor = ENOUGH if math.isnan(own) else min(own - MARGIN, ENOUGH)
+            if agreements[-1] < floor:
                 raise _mismatch(
                     port, f"agrees to {agreements[-1]:.1f} dB, not the {floor:.1f} dB expected"
                 )
@@ -57,8 +62,9 @@ def verify(simulation: Simulation, exported: LoadedModel, target: str) -> float:
 
 
 def _agreement(want: np.ndarray, got: np.ndarray) -> float:
-    finite = np.isfinite(want)  # Made-up inputs may be outside what a logarithm takes.
-    return sqnr(want[finite], got[finite])
+    """In dB; NaN if `got` is not finite wherever `want` is."""
+    want, got = where_finite(want, got)
+    return sqnr(want, got) if np.isfinite(got).all() else math.nan
 
 
 def _mismatch(port: Port, fault: str) -> KQuantError:

@@ -12,6 +12,8 @@ from models import QUICK, samples
 from support import conv, model_of, quantized
 
 import kquant
+from kquant import verification
+from kquant.loading import LoadedModel
 from kquant.numerics import sqnr
 
 CONFIG = kquant.Config(**QUICK, force_int8=True)
@@ -126,6 +128,47 @@ def test_an_export_is_compared_end_to_end(case, tmp_path):
     assert result.sqnr == pytest.approx(simulated.sqnr, abs=0.5)
     assert result.layers == ()
     assert "<table" in result.to_html()
+
+
+@pytest.fixture(scope="module")
+def masked():
+    """The answer is always class 0, and the last class is masked."""
+    dense = layers.Dense(3)
+    model = model_of((4,), lambda x: keras.ops.where(np.arange(3) < 2, dense(x), -np.inf))
+    dense.bias.assign([9, 0, 0])
+    data = samples(model, 16)
+    return model, quantized(model, data), data
+
+
+def export_that_answers(qmodel, value=None):
+    """The simulation, but with `value` as the first sample's first logit."""
+
+    def run(inputs):
+        logits = qmodel(inputs[0]).numpy()
+        logits[0, 0] = logits[0, 0] if value is None else value
+        return [logits]
+
+    return LoadedModel(qmodel.interface, run)
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+def test_an_export_that_is_not_finite_fails_the_check_and_scores_badly(masked, value):
+    model, qmodel, data = masked
+    sound, broken = export_that_answers(qmodel), export_that_answers(qmodel, value)
+    assert verification.verify(qmodel.simulation, sound, "onednn") > 100
+    with pytest.raises(kquant.KQuantError, match="NaN or infinity where the simulation is finite"):
+        verification.verify(qmodel.simulation, broken, "onednn")
+    good, bad = (kquant.compare(model, export, data[:4]).outputs[0] for export in (sound, broken))
+    assert (good.sqnr > 30, good.agreement) == (True, 1)
+    assert (bad.sqnr, bad.agreement) == (-300, 0.75)
+
+
+def test_a_simulation_that_overflows_when_disturbed_does_not_lower_the_bar(masked, monkeypatch):
+    qmodel = masked[1]
+    overflowing = export_that_answers(qmodel, np.inf)
+    monkeypatch.setattr(verification, "_disturbed", lambda _, inputs, __: overflowing.run(inputs))
+    with pytest.raises(kquant.KQuantError, match=r"not the 30\.0 dB expected"):
+        verification.verify(qmodel.simulation, export_that_answers(qmodel, 100), "onednn")
 
 
 class Page(HTMLParser):

@@ -124,11 +124,9 @@ class _OutputWatch:
             port = self._interface.outputs[index]
             if _is_real(port):
                 self._tallies[index].add(want, got)
-                if want.ndim < 2 or want.shape[-1] < 2:
-                    continue
-                want, got = want.argmax(-1), got.argmax(-1)
-            self._same[index] += np.sum(want == got)
-            self._answers[index] += want.size
+            same = _same_answers(port, want, got)
+            self._same[index] += same.sum()
+            self._answers[index] += same.size
 
     def _in_float(self, batch: Batch) -> list[np.ndarray]:
         inputs = pack(self._interface.input_nest, list(map(tf.constant, batch)))
@@ -158,6 +156,17 @@ class _OutputWatch:
             )
             for port, tally, same, answers in zip(self._interface.outputs, *measures, strict=True)
         )
+
+
+def _same_answers(port: Port, want: np.ndarray, got: np.ndarray) -> np.ndarray:
+    """Whether each answer is the same. A single float gives no answer."""
+    if not _is_real(port):
+        return want == got
+    if want.ndim < 2 or want.shape[-1] < 2:
+        return np.zeros(0, bool)
+    # The argmax of a row of NaN is 0, which may be right by luck.
+    is_broken = (np.isfinite(want) & ~np.isfinite(got)).any(-1)
+    return (want.argmax(-1) == got.argmax(-1)) & ~is_broken
 
 
 def _is_real(port: Port) -> bool:
