@@ -333,6 +333,18 @@ def test_a_dead_channel_keeps_its_bias(path):
     check(model, path, 33)
 
 
+def test_text_may_be_bytes_or_str(path):
+    x, key = keras.Input((4,)), keras.Input((), dtype="string")
+    model = keras.Model([x, key], [layers.Dense(3)(x), layers.Identity()(key)])
+    rows, text = np.eye(2, 4, dtype="float32"), np.array(["ab", "é"])
+    encoded = np.char.encode(text)
+    quantized(model, [rows, text]).export(path)
+    loaded = kquant.load(path)
+    for keys in (text, text.astype(object), encoded, encoded.astype(object)):
+        assert loaded([rows, keys])[1].tolist() == ["ab", "é"]
+    assert kquant.compare(model, loaded, [rows, text]).outputs[1].agreement == 1
+
+
 def test_bad_files_and_inputs(path):
     quantized(residual_net()).export(path)
     with pytest.raises(kquant.KQuantError, match="must have shape"):

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import onnxruntime
+import tensorflow as tf
 
 from kquant.interface import Interface, Runner
 
@@ -31,6 +32,11 @@ def read(path: Path) -> tuple[Interface, Runner]:
     names = [port.name for port in session.get_inputs()]
 
     def run(inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
-        return session.run(None, dict(zip(names, inputs, strict=True)))
+        return session.run(None, dict(zip(names, map(_decoded, inputs), strict=True)))
 
     return interface, run
+
+
+def _decoded(x: np.ndarray) -> np.ndarray:
+    """ONNX Runtime takes text as `str`. It reads bytes as their `repr`, or past their end."""
+    return np.vectorize(tf.compat.as_str, [object])(x) if x.dtype.kind in "OS" else x

@@ -160,6 +160,8 @@ class _OutputWatch:
 
 def _same_answers(port: Port, want: np.ndarray, got: np.ndarray) -> np.ndarray:
     """Whether each answer is the same. A single float gives no answer."""
+    if port.dtype == "string":  # ONNX Runtime answers in `str`, and TensorFlow in bytes.
+        return want == tf.constant(got, tf.string).numpy()
     if not _is_real(port):
         return want == got
     if want.ndim < 2 or want.shape[-1] < 2:
