@@ -216,6 +216,8 @@ def test_compare_refuses_bad_requests(case):
             kquant.compare(*arguments)
     with pytest.raises(kquant.KQuantError, match=r"\.html or \.json"):
         result.save("report.txt")
+    with pytest.raises(kquant.KQuantError, match="not a local path"):
+        result.save("gs://bucket/report.json")
 
 
 def float_kernels(qmodel):

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from kquant.errors import KQuantError
+from kquant.staging import check_local
 from kquant.terminal import table
 
 Table = tuple[tuple[str, ...], list[tuple[str, ...]]]
@@ -95,6 +96,7 @@ class Comparison:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a `.html` or a `.json` file."""
         path = Path(path)
+        check_local(path)
         render = {".html": self.to_html, ".json": self.to_json}.get(path.suffix.lower())
         if render is None:
             raise KQuantError(f"The path must end in .html or .json; received {str(path)!r}.")
