@@ -127,6 +127,15 @@ def test_keras2_files_with_a_depthwise_conv(cli, name):
     assert_close(old(X), kquant.load("int8")(X), 30)
 
 
+@pytest.mark.parametrize("suffix", ["keras", "h5"])
+@pytest.mark.parametrize("package", [keras, tf_keras])
+def test_a_model_with_an_upper_case_suffix(cli, package, suffix):
+    package.Sequential([package.Input((3,)), package.layers.Dense(2)]).save(f"m.{suffix}")
+    expected = cli(f"inspect m.{suffix}")["layers"]
+    renamed = Path(f"m.{suffix}").rename(f"COPY.{suffix.upper()}")
+    assert cli(f"inspect {renamed}")["layers"] == expected
+
+
 def test_a_tfmot_file_needs_no_data(cli):
     assert tf.keras.version().startswith("3.")  # Settled now, before tfmot can change it.
     with mock.patch.dict(os.environ):
@@ -230,6 +239,17 @@ def test_custom_layers_come_from_a_file_that_the_user_names(cli):
     source = "import keras\nclass Twice(keras.Layer):\n    def call(self, x):\n        return 2 * x"
     Path("own.py").write_text(source)
     assert cli("inspect own.keras --custom-objects own.py --force-int8")["int8_share"] == 1
+
+
+def test_a_file_of_custom_layers_may_import_its_neighbours(cli, monkeypatch):
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    Path("source").mkdir()
+    Path("source/neighbour.py").write_text("")
+    Path("source/sound.py").write_text("import neighbour")
+    Path("source/broken.py").write_text("import missing_neighbour")
+    cli("inspect model.keras --custom-objects source/sound.py")
+    message = cli("inspect model.keras --custom-objects source/broken.py", fails=True)
+    assert "broken.py' raised ModuleNotFoundError" in message
 
 
 def read(path, flags, *ports):

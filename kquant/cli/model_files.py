@@ -2,8 +2,13 @@
 
 import json
 import runpy
+import shutil
+import sys
+import tempfile
 import zipfile
 from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -32,7 +37,7 @@ def open_model(path: Path, arguments: Namespace) -> Any:
         raise KQuantError(f"There is no file or folder at {str(path)!r}. Check the path.")
     if _has_export_suffix(path) or (path / "saved_model.pb").exists():
         raise KQuantError(
-            f"{str(path)!r} is {'a SavedModel' if path.is_dir() else 'a frozen graph'}, and kquant "
+            f"{str(path)!r} is {'a SavedModel' if path.is_dir() else 'an export'}, and kquant "
             "needs the Keras model, with its layers. Save that with `model.save('model.keras')`."
         )
     version, config = _header(path)
@@ -48,9 +53,10 @@ def open_model(path: Path, arguments: Namespace) -> Any:
         "safe_mode": not arguments.allow_code,
     }
     try:
-        if is_keras2:
-            return _load_keras2(path, config, options)
-        return keras.models.load_model(path, **options)
+        with _with_keras_suffix(path) as named:
+            if is_keras2:
+                return _load_keras2(named, config, options)
+            return keras.models.load_model(named, **options)
     except KQuantError:
         raise
     except Exception as error:  # Each layer has errors of its own.
@@ -88,6 +94,17 @@ def _header(path: Path) -> tuple[str, Any]:
         ) from error
 
 
+@contextmanager
+def _with_keras_suffix(path: Path) -> Iterator[Path]:
+    """The file, or a copy of it: Keras picks its reader by a suffix in lower case."""
+    suffixes = (".h5", ".hdf5") if h5py.is_hdf5(path) else (".keras",)
+    if path.suffix in suffixes:
+        yield path
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        yield shutil.copyfile(path, Path(folder, f"model{suffixes[0]}"))
+
+
 def _load_keras2(path: Path, config: Any, options: dict[str, Any]) -> Any:
     import tf_keras  # Slow to import, and most files do not need it.
 
@@ -110,5 +127,12 @@ def _custom_objects(path: Path | None) -> dict[str, Any]:
         return {}
     if not path.is_file():
         raise KQuantError(f"There is no file at {str(path)!r}. Check --custom-objects.")
-    names = runpy.run_path(str(path), run_name=path.stem)
+    sys.path.append(str(path.resolve().parent))  # So that it can import the files beside it.
+    try:
+        names = runpy.run_path(str(path), run_name=path.stem)
+    except Exception as error:  # The user's code may raise anything.
+        raise KQuantError(
+            f"Running {str(path)!r} raised {type(error).__name__}: {first_line(error)}. "
+            "Correct that file; --verbose shows where."
+        ) from error
     return {k: v for k, v in names.items() if getattr(v, "__module__", None) == path.stem}
