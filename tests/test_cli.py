@@ -291,10 +291,18 @@ def test_image_folders_as_people_hold_them():
         read("photos", "--preprocess raw", port)
 
 
+def test_a_16_bit_pgm_in_a_folder_that_links_to_itself():
+    Path("scans").mkdir()
+    Path("scans/a.pgm").write_bytes(b"P5 2 2 65535\n" + np.full(4, 100 * 257, ">u2").tobytes())
+    Path("scans/latest").symlink_to(".")
+    images = read("scans", "", Port("image", (None, 2, 2), "uint8"))
+    assert images.tolist() == [[[100, 100], [100, 100]]]
+
+
 def test_arrays_are_found_by_name_or_shape_and_thinned_evenly():
     a, b = Port("a", (None, 2), "float32"), Port("b", (None, 3), "float32")
     rows = np.arange(100).repeat(2).reshape(100, 2)
-    np.savez("labelled.npz", y=np.zeros(100), x=rows)
+    np.savez("labelled.npz", y=np.zeros(100), x=rows, names=np.full(100, "a", object))
     assert read("labelled.npz", "--samples 4", a)[:, 0].tolist() == [0, 25, 50, 75]
     np.savez("pair.npz", b=np.ones((100, 3)), a=rows, c=rows + 1)
     assert [x.shape for x in read("pair.npz", "", a, b)] == [(100, 2), (100, 3)]

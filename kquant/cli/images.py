@@ -1,6 +1,7 @@
 """Folders of images."""
 
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -10,17 +11,8 @@ from kquant.errors import KQuantError, first_line
 from kquant.interface import Port
 
 _SUFFIXES = (
-    ".bmp",
-    ".gif",
-    ".jfif",
-    ".jpeg",
-    ".jpg",
-    ".pgm",
-    ".png",
-    ".ppm",
-    ".tif",
-    ".tiff",
-    ".webp",
+    *(".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm"),
+    *(".png", ".ppm", ".tif", ".tiff", ".webp"),
 )
 
 _FORMATS = ("BMP", "GIF", "JPEG", "PNG", "PPM", "TIFF", "WEBP")
@@ -31,19 +23,25 @@ _MODES: dict[int | None, str] = {1: "L", 3: "RGB", 4: "RGBA"}
 
 def image_files(folder: Path) -> list[Path]:
     """At any depth, in order of name. Hidden files and folders are left out."""
-    found = sorted(
-        Path(parent, name)
-        for parent, _, names in os.walk(folder, followlinks=True)
-        for name in names
-        if name.lower().endswith(_SUFFIXES)
-    )
-    files = [f for f in found if not any(p.startswith(".") for p in f.relative_to(folder).parts)]
+    files = sorted(f for f in _visible_files(folder) if f.suffix.lower() in _SUFFIXES)
     if not files:
         raise KQuantError(
             f"There are no images in {str(folder)!r} or below it. "
             f"Pass a folder with files that end in {', '.join(_SUFFIXES)}."
         )
     return files
+
+
+def _visible_files(folder: Path) -> Iterator[Path]:
+    """Links are followed, but to each folder only once, since they may form a loop."""
+    seen = set()
+    for parent, folders, names in os.walk(folder, followlinks=True):
+        if (real := os.path.realpath(parent)) in seen:
+            folders.clear()
+            continue
+        seen.add(real)
+        folders[:] = sorted(name for name in folders if not name.startswith("."))
+        yield from (Path(parent, name) for name in names if not name.startswith("."))
 
 
 def image_shape(port: Port, size: list[int] | None) -> tuple[int, int, int]:
@@ -71,7 +69,9 @@ def read_image(path: Path, shape: tuple[int, int, int], crop: bool) -> np.ndarra
         raise KQuantError(
             f"Cannot read the image {str(path)!r}: {first_line(error)}. Repair or remove it."
         ) from error
-    if image.mode.startswith("I;16"):  # Converting would clip these to 255.
+    # Pillow opens some 16-bit files as "I", though only a TIFF can hold 32 bits.
+    is_16_bit = image.mode.startswith("I;16") or (image.mode == "I" and stored.format != "TIFF")
+    if is_16_bit:  # Converting would clip these to 255.
         image = Image.fromarray(np.rint(np.asarray(image) / 257).astype(np.uint8))
     if image.mode in ("I", "F"):
         raise KQuantError(

@@ -90,7 +90,7 @@ def _keys(named: Mapping[str, Any], ports: tuple[Port, ...], key: str | None) ->
             f"The model's inputs are {wanted}, and the data holds {list(named)}. "
             "Pass a .npz file with an array named after each input."
         )
-    fitting = [name for name in named if len(named) == 1 or _fits(ports[0], named[name])]
+    fitting = [name for name in named if len(named) == 1 or _fits(ports[0], named, name)]
     if key or len(fitting) != 1:
         raise KQuantError(
             f"The data holds the arrays {list(named)}. Choose the one for input "
@@ -99,9 +99,9 @@ def _keys(named: Mapping[str, Any], ports: tuple[Port, ...], key: str | None) ->
     return fitting
 
 
-def _fits(port: Port, array: np.ndarray) -> bool:
+def _fits(port: Port, named: Mapping[str, Any], name: str) -> bool:
     try:
-        port.shaped(array)
-    except KQuantError:
+        port.shaped(named[name])
+    except (KQuantError, ValueError):  # NumPy refuses a pickled array, such as one of file names.
         return False
     return True
