@@ -100,6 +100,18 @@ def test_convert_then_inspect_compare_and_bench(cli, model, output):
     assert second["speedup"] == first["median_ms"] / second["median_ms"]
 
 
+def test_bench_compares_unequal_batches_by_sample(cli):
+    keras.Sequential([keras.Input((8, 8, 3), batch_size=1), conv()]).save("fixed.keras")
+    fixed, free = cli("bench fixed.keras model.keras --batch-size 8 --runs 2")["models"]
+    assert (fixed["batch_size"], free["batch_size"]) == (1, 8)
+    assert free["speedup"] == pytest.approx(8 * fixed["median_ms"] / free["median_ms"])
+
+
+def test_bench_names_a_size_that_the_model_rejects(cli):
+    keras.Sequential([keras.Input((None, None, 3)), conv(padding="valid")]).save("open.keras")
+    assert "Pass a --size" in cli("bench open.keras --size 1 1", fails=True)
+
+
 def test_inspect_and_compare_a_float_model(cli):
     rows = cli("inspect model.keras --force-int8 --keep-float he*")["layers"]
     precisions = {row["layer"]: row["precision"] for row in rows}

@@ -95,7 +95,7 @@ def bench(arguments: Namespace) -> Result:
     models = [open_any(path, arguments) for path in arguments.models]
     timings = time_models(models, arguments.batch_size, arguments.runs, arguments.size or [])
     found = [
-        {"path": str(path), **asdict(timing), "speedup": timings[0].median_ms / timing.median_ms}
+        {"path": str(path), **asdict(timing), "speedup": timing.speedup_over(timings[0])}
         for path, timing in zip(arguments.models, timings, strict=True)
     ]
     cells = ("{path}", "{batch_size}", "{median_ms:.3f}", "{p90_ms:.3f}", "{speedup:.2f}x")

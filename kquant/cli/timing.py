@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from kquant.errors import KQuantError
+from kquant.errors import KQuantError, first_line
 from kquant.interface import Port
 from kquant.loading import LoadedModel
 from kquant.terminal import progress
@@ -24,6 +24,10 @@ class Timing:
     batch_size: int
     median_ms: float
     p90_ms: float
+
+    def speedup_over(self, other: "Timing") -> float:
+        """For each sample, since a model that fixes its batch size is timed at that size."""
+        return (other.median_ms / other.batch_size) / (self.median_ms / self.batch_size)
 
 
 def time_models(models: Sequence[Any], batch: int, runs: int, sizes: list[int]) -> list[Timing]:
@@ -68,4 +72,11 @@ def _call(model: Any, inputs: list[np.ndarray]) -> Callable[[], Any]:
         return partial(model.run, inputs)
     nest = tf.nest.pack_sequence_as(model.input, inputs) if len(inputs) > 1 else inputs[0]
     graph = tf.function(lambda x: tf.nest.flatten(model(x, training=False)), autograph=False)
+    try:
+        graph(nest)
+    except (ValueError, tf.errors.OpError) as error:
+        raise KQuantError(
+            f"{model.name!r} cannot run on inputs of shape {[x.shape for x in inputs]}: "
+            f"{first_line(error)}. Pass a --size and a --batch-size that it accepts."
+        ) from error
     return lambda: [y.numpy() for y in graph(nest)]
