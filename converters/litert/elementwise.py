@@ -179,8 +179,9 @@ def _gate(file: File, op: ops.Activation, x: Codes) -> Codes:
         assert result is not None
         return result
     if op.name == "sigmoid":
-        y = Value(x.value.name, x.shape, "int8", FIXED_OUTPUTS["LOGISTIC"])
-        return Codes(file.add("LOGISTIC", [x.value], y), grids.flat(y.label, len(x.grid.scale)))
+        label = FIXED_OUTPUTS["LOGISTIC"]
+        y = Value(x.value.name, x.shape, "int8", label)
+        return Codes(file.add("LOGISTIC", [x.value], y), grids.flat(label, len(x.grid.scale)))
     three = constant("three", [MIDDLE_CODE - 1], "int8", [3 / (MIDDLE_CODE - 1)])
     y = Value(x.value.name, x.shape, "int8", Label(6 / MAX_CODE, 0))  # Saturation is the relu6.
     file.add("ADD", [x.value, three], y, schema.AddOptionsT())

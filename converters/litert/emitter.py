@@ -7,7 +7,7 @@ from kquant.converters.litert.elementwise import FIXED_OUTPUTS
 from kquant.converters.litert.flatbuffer import Label, Value
 from kquant.converters.litert.kernels import Codes
 from kquant.converters.litert.lowering import Lowering
-from kquant.converters.litert.splice import copy, splice
+from kquant.converters.litert.splice import splice
 from kquant.converters.litert.wishes import Wishes
 from kquant.errors import KQuantError
 from kquant.graph import Graph
@@ -35,9 +35,9 @@ def write(graph: Graph, interface: Interface, path: Path, integer_io: bool = Fal
             label = _output_label(lowering, tensor, port, y)
             y = file.add("QUANTIZE", [y], Value(port.name, y.dims, "int8", label))
         if y in (*inputs.values(), *outputs.values()):  # A tensor has one name.
-            y = copy(file, y, Value(port.name, y.dims, y.dtype, getattr(y, "label", None)))
+            y = kernels.copy(file, y, y.like(y.dims, port.name))
         outputs[port.name] = y
-    Path(path).write_bytes(file.pack(inputs, outputs, interface.to_json()))
+    path.write_bytes(file.pack(inputs, outputs, interface.to_json()))
 
 
 def _input(lowering: Lowering, tensor: str, port: Port, integer_io: bool) -> Value:

@@ -38,8 +38,13 @@ class Value(schema.TensorT):
         self.shape = [1 if length is None else length for length in dims]
         self.shapeSignature = [-1 if length is None else length for length in dims]
         self.data: np.ndarray | None = None
+        self.label: Label | None = None
         if label:
             self.set_label(label)
+
+    def like(self, dims: Shape, name: str | None = None) -> "Value":
+        """A new tensor with the same type and label."""
+        return Value(self.name if name is None else name, dims, self.dtype, self.label)
 
     def set_label(self, label: Label) -> None:
         self.label = label

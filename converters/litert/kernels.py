@@ -41,11 +41,8 @@ class Codes:
 
     @property
     def label(self) -> Label:
+        assert self.value.label is not None, f"{self.value.name} has no label yet"
         return self.value.label
-
-    def like(self, shape: Shape) -> Value:
-        """A new tensor with the same label."""
-        return Value(self.value.name, shape, "int8", self.label)
 
 
 def quantize(file: File, x: Value, grid: Grid, label: Label | None = None) -> Codes:
@@ -137,8 +134,7 @@ def pad(file: File, x: Value, amounts: ops.Amounts) -> Value:
     """Pads with the label's zero point."""
     every = [(0, 0), *amounts, (0, 0)]
     shape = tuple(n and n + sum(added) for n, added in zip(x.dims, every, strict=True))
-    y = Value(x.name, shape, x.dtype, getattr(x, "label", None))
-    return file.add("PAD", [x, constant("paddings", every, "int32")], y)
+    return file.add("PAD", [x, constant("paddings", every, "int32")], x.like(shape))
 
 
 def window_mean(
@@ -191,12 +187,20 @@ def with_true_zero(file: File, x: Codes) -> Codes:
 def reshape(file: File, x: Value, shape: Shape, like: Value | None = None) -> Value:
     """`like` is a tensor of that shape, and is needed where two lengths are unknown."""
     if shape.count(None) > 1:
-        options = schema.ShapeOptionsT(schema.TensorType.INT32)
-        lengths = file.add("SHAPE", [like], Value("shape", (len(shape),), "int32"), options)
+        lengths = _shape_of(file, like, len(shape))
     else:
         lengths = constant("shape", [length or -1 for length in shape], "int32")
-    y = Value(x.name, shape, x.dtype, getattr(x, "label", None))
-    return file.add("RESHAPE", [x, lengths], y)
+    return file.add("RESHAPE", [x, lengths], x.like(shape))
+
+
+def copy(file: File, x: Any, y: Value) -> Value:
+    """LiteRT has no identity operator. `x` may be a tensor that the converter made."""
+    return file.add("RESHAPE", [x, _shape_of(file, x, len(y.dims))], y)
+
+
+def _shape_of(file: File, x: Any, rank: int) -> Value:
+    options = schema.ShapeOptionsT(schema.TensorType.INT32)
+    return file.add("SHAPE", [x], Value("shape", (rank,), "int32"), options)
 
 
 def pool(file: File, op: ops.Pool, x: Codes, shape: Shape) -> Codes:
@@ -213,7 +217,7 @@ def pool(file: File, op: ops.Pool, x: Codes, shape: Shape) -> Codes:
     options.strideH, options.strideW = (1 if length == 1 else step for step, length in strides)
     options.filterHeight, options.filterWidth = window.size
     name = "MAX_POOL_2D" if op.kind == "max" else "AVERAGE_POOL_2D"
-    return Codes(file.add(name, [padded], x.like(shape), options), x.grid)
+    return Codes(file.add(name, [padded], x.value.like(shape), options), x.grid)
 
 
 def concat(file: File, parts: list[Value], y: Value, axis: int = -1) -> Value:

@@ -168,7 +168,7 @@ class Lowering:
     def _move(self, node: Node, x: Codes | None) -> Codes:
         x, output = x or self._exact(node.input), self.graph.tensors[node.output]
         y = known_move(self.file, node.op, x.value, output.shape)
-        y = y or self._piece(node.name, node.op, [x.value], x.like(output.shape))
+        y = y or self._piece(node.name, node.op, [x.value], x.value.like(output.shape))
         return Codes(y, x.grid.channels(np.arange(output.channels) % len(x.grid.scale)))
 
     def _float_on_codes(self, node: Node) -> Codes | None:
@@ -230,8 +230,8 @@ class Lowering:
         self.reals.update(zip(node.outputs, outputs, strict=True))
         return None
 
-    def _piece(self, name: str, op: object, inputs: list[Value], like: Value) -> Value:
-        y = Value(name, like.dims, like.dtype, getattr(like, "label", None))
+    def _piece(self, name: str, op: object, inputs: list[Value], template: Value) -> Value:
+        y = template.like(template.dims, name)
         self.pieces.append(Piece(name, partial(_evaluate, op), inputs, [y]))
         return y
 

@@ -42,9 +42,6 @@ def known_move(file: File, op: ops.Move, x: Value, shape: Shape) -> Value | None
     expected = tf.nn.depth_to_space(np.tile(places, copies), block)
     if not np.array_equal(op.function(tf.constant(places)), expected):
         return None
-    label = getattr(x, "label", None)
     if copies > 1:
-        stacked = Value(x.name, (*x.dims[:3], before[3] * copies), x.dtype, label)
-        x = kernels.concat(file, [x] * copies, stacked)
-    y = Value(x.name, shape, x.dtype, label)
-    return file.add("DEPTH_TO_SPACE", [x], y, schema.DepthToSpaceOptionsT(block))
+        x = kernels.concat(file, [x] * copies, x.like((*x.dims[:3], before[3] * copies)))
+    return file.add("DEPTH_TO_SPACE", [x], x.like(shape), schema.DepthToSpaceOptionsT(block))

@@ -16,7 +16,7 @@ from kquant.interface import Interface, Port, Runner
 
 
 def read(path: Path) -> tuple[Interface, Runner]:
-    content = Path(path).read_bytes()  # Not mapped: a later export may replace the file.
+    content = path.read_bytes()  # Not mapped: a later export may replace the file.
     runner = _Runner(content)
     return runner.interface, runner
 

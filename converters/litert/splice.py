@@ -13,6 +13,7 @@ import numpy as np
 import tensorflow as tf
 from ai_edge_litert import schema_py_generated as schema
 
+from kquant.converters.litert import kernels
 from kquant.converters.litert.flatbuffer import File, Operator, Value, operator_name, quantization
 from kquant.errors import KQuantError, first_line
 
@@ -42,15 +43,20 @@ def splice(file: File, pieces: Sequence[Piece], results: Sequence[Value]) -> Non
             kept.insert(0, piece)
     if not kept:
         return
-    made = [tensor for piece in kept for tensor in piece.outputs]
-    inner = set(made)
-    sources = list(dict.fromkeys(x for piece in kept for x in piece.inputs if x not in inner))
+    sources, made = _ends(kept)
     sinks = [tensor for tensor in made if tensor in read]
     try:
         file.model = _convert(kept, sources, sinks)
     except Exception as error:  # Tracing and each stage of the converter have errors of their own.
         raise _refusal(kept, error) from error
     _join(file, sources, sinks)
+
+
+def _ends(pieces: Sequence[Piece]) -> tuple[list[Value], list[Value]]:
+    """What the pieces read from elsewhere, and all that they write."""
+    made = dict.fromkeys(tensor for piece in pieces for tensor in piece.outputs)
+    sources = dict.fromkeys(x for piece in pieces for x in piece.inputs if x not in made)
+    return list(sources), list(made)
 
 
 def _convert(pieces: Sequence[Piece], sources: Sequence[Value], sinks: Sequence[Value]) -> Any:
@@ -75,8 +81,8 @@ def _key(place: int) -> str:
     return f"spliced_{place:06}"  # The converter sorts outputs by name.
 
 
-def _holds_codes(tensor: Any) -> bool:
-    return isinstance(tensor, Value) and tensor.dtype == "int8" and tensor.quantization is not None
+def _holds_codes(tensor: Value) -> bool:
+    return tensor.dtype == "int8" and tensor.quantization is not None
 
 
 @contextmanager
@@ -97,10 +103,8 @@ def _refusal(pieces: Sequence[Piece], error: Exception) -> KQuantError:
     """Halve the pieces until one is left that fails."""
     while len(pieces) > 1:
         half = pieces[: len(pieces) // 2]
-        made = [tensor for piece in half for tensor in piece.outputs]
-        read = dict.fromkeys(x for piece in half for x in piece.inputs if x not in made)
         try:
-            _convert(half, list(read), made)
+            _convert(half, *_ends(half))
             pieces = pieces[len(half) :]
         except Exception as failure:
             pieces, error = half, failure
@@ -134,13 +138,7 @@ def _join(file: File, sources: Sequence[Value], sinks: Sequence[Value]) -> None:
         file.operators.append(Operator(name, inputs, outputs, record, intermediates))
         _retype(file, file.operators[-1])
     for place, sink in copies:
-        copy(file, tensors[place], sink)
-
-
-def copy(file: File, x: Any, y: Value) -> Value:
-    options = schema.ShapeOptionsT(schema.TensorType.INT32)
-    lengths: Any = file.add("SHAPE", [x], Value("shape", (len(y.dims),), "int32"), options)
-    return file.add("RESHAPE", [x, lengths], y)
+        kernels.copy(file, tensors[place], sink)
 
 
 def _retype(file: File, op: Operator) -> None:

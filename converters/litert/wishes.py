@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from kquant import ops
-from kquant.converters.ir import Dequantize, Quantize
+from kquant.converters.ir import Dequantize, IntLinear, Quantize
 from kquant.converters.litert import elementwise, grids
 from kquant.converters.litert.flatbuffer import Label
 from kquant.graph import Graph, Node
@@ -113,4 +113,4 @@ class Wishes:
 
 
 def _pads(node: Node) -> bool:
-    return isinstance(node.op, ops.Pad) or getattr(getattr(node.op, "linear", None), "pads", False)
+    return isinstance(node.op, ops.Pad) or (isinstance(node.op, IntLinear) and node.op.linear.pads)

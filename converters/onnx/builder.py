@@ -39,10 +39,11 @@ class Builder:
 
     def constant(self, value: ArrayLike, dtype: DTypeLike = np.float32) -> str:
         array = np.asarray(value, dtype)
-        key = (array.dtype, array.tobytes()) if array.ndim == 0 else (len(self.initializers),)
+        if array.ndim:
+            return self._initializer(array)
+        key = (array.dtype, array.tobytes())
         if key not in self._known:
-            name = self._known[key] = self._name(array.dtype.name)
-            self.initializers.append(numpy_helper.from_array(array, name))
+            self._known[key] = self._initializer(array)
         return self._known[key]
 
     def indices(self, values: ArrayLike) -> str:
@@ -73,6 +74,11 @@ class Builder:
                 kept.append(node)
         initializers = [tensor for tensor in self.initializers if tensor.name in needed]
         return helper.make_graph(kept[::-1], "kquant", inputs, outputs, initializers)
+
+    def _initializer(self, array: np.ndarray) -> str:
+        name = self._name(array.dtype.name)
+        self.initializers.append(numpy_helper.from_array(array, name))
+        return name
 
     def _name(self, kind: str) -> str:
         name = f"{self.layer}/{kind}_{len(self._taken)}"

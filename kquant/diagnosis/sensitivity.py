@@ -34,8 +34,10 @@ def work(simulation: Simulation, layer: StepLayer) -> int:
 
 
 class Sensitivity:
-    """Attributes:
-    layers: The steps that round anything.
+    """Runs the model with one layer quantized at a time.
+
+    Attributes:
+        layers: The steps that round anything.
     """
 
     def __init__(self, simulation: Simulation) -> None:
