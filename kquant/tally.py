@@ -35,7 +35,7 @@ class Tally:
 
     @property
     def ratio(self) -> float:
-        """Noise over signal. It is kept finite, so that a dead layer or a NaN ranks as the worst."""
+        """Noise over signal, kept finite, so that a dead layer or a NaN ranks as the worst."""
         ratio = self._noise / max(self._signal, 1e-30)
         return min(ratio, 1e30) if not math.isnan(ratio) else 1e30
 
