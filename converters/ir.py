@@ -13,7 +13,7 @@ from kquant import ops
 from kquant.graph import Graph, Node
 from kquant.numerics import Grid
 
-_LARGEST_BIAS = 2.0**30
+LARGEST_BIAS = 2.0**30
 """In units of the weights' scale. The rest of int32 is left for the sum."""
 
 
@@ -69,7 +69,7 @@ class IntLinear:
         A negative one flips its channel. A channel too faint for its bias gets a coarser scale,
         whose rounding is tiny beside that bias.
         """
-        fitting = np.maximum(np.abs(scale), np.maximum(np.abs(bias) / _LARGEST_BIAS, 1e-30))
+        fitting = np.maximum(np.abs(scale), np.maximum(np.abs(bias) / LARGEST_BIAS, 1e-30))
         weights, changed = codes.astype(np.int8), fitting != scale
         weights[..., changed] = np.rint(codes[..., changed] * (scale / fitting)[changed])
         return IntLinear(linear, weights, fitting.astype(np.float32), bias.astype(np.float32), relu)

@@ -10,7 +10,7 @@ from kquant.graph import Node
 from kquant.layers.simulation import Simulation
 from kquant.model import QuantizedModel, require_quantized
 from kquant.planner.cost import TOO_SMALL, multiply_accumulates, positions
-from kquant.terminal import printable, table
+from kquant.terminal import decibels, printable, table
 
 COLLAPSE_SQNR = 6.0
 """In dB. Below it the noise is a quarter of the signal's power, and answers change."""
@@ -174,9 +174,9 @@ class ExportReport:
             lines.append(
                 f"  float: {first}{f' and {count - 1} more' if count > 1 else ''}: {reason}"
             )
-        lines.append(f"SQNR of the file against the simulation: {self.agreement_sqnr:.1f} dB.")
+        lines.append(f"SQNR of the file against the simulation: {decibels(self.agreement_sqnr)}.")
         if self.calibration_sqnr is not None:
             lines.append(
-                f"SQNR of int8 against float, at calibration: {self.calibration_sqnr:.1f} dB."
+                f"SQNR of int8 against float, at calibration: {decibels(self.calibration_sqnr)}."
             )
         return "\n".join(map(printable, lines))

@@ -18,10 +18,9 @@ _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 @contextmanager
 def staged(path: Path, is_folder: bool) -> Iterator[Path]:
     """A path to write to. If the block succeeds, what it wrote replaces `path`."""
-    check_local(path)
-    path = path.resolve()
     try:
-        _check_replaceable(path, is_folder)
+        check_replaceable(path, is_folder)
+        path = path.resolve()
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".kquant-", dir=path.parent) as aside:
             draft = Path(aside, f"new{path.suffix}")
@@ -46,7 +45,8 @@ def check_local(path: Path) -> None:
         )
 
 
-def _check_replaceable(path: Path, is_folder: bool) -> None:
+def check_replaceable(path: Path, is_folder: bool) -> None:
+    check_local(path)
     if not path.exists():
         return
     if path.is_dir() != is_folder:

@@ -1,5 +1,6 @@
 """Progress bars and tables. Users' text, such as layer names, is never read as markup."""
 
+import math
 from collections.abc import Iterable, Sequence
 
 from rich import box
@@ -25,6 +26,10 @@ def table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     with console.capture() as capture:
         console.print(grid)
     return "\n".join(line.rstrip() for line in capture.get().splitlines())
+
+
+def decibels(value: float | None) -> str:
+    return "-" if value is None else "exact" if value == math.inf else f"{value:.1f} dB"
 
 
 def printable(text: str) -> str:

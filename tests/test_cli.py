@@ -188,6 +188,7 @@ def test_errors_name_the_cause_and_the_remedy(cli, model):
     ]:
         assert message in cli(f"convert {arguments} -o out", fails=True)
     assert not Path("out").exists()
+    assert "is a file" in cli("convert missing.keras -o x.npy", fails=True)  # Before any work.
 
 
 @pytest.mark.parametrize("suffix", ["keras", "h5"])

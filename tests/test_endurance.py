@@ -33,6 +33,10 @@ def with_island(x):
     return conv(16, 1)(conv(16, activation="swish")(residual(x)))
 
 
+def compiled_by_xla(x):
+    return conv(16, 1)(conv(64, activation="swish")(x))
+
+
 def with_lstm(x):
     return layers.Dense(4)(layers.LSTM(8)(layers.Reshape((4, -1))(with_island(x))))
 
@@ -77,9 +81,9 @@ def vary_the_scale():
     print(f"dynamic mode grew {growth:.1f} MB")
 
 
-def load_and_drop(count, rounds):
+def load_and_drop(count, rounds, body=residual):
     """Kernels are cached by shape, so a later model could be handed an earlier one's weights."""
-    model = model_of((8, 8, 8), lambda x: layers.Dense(256)(layers.Flatten()(residual(x))))
+    model = model_of((8, 8, 8), lambda x: layers.Dense(256)(layers.Flatten()(body(x))))
     x = samples(model, 4)
     qmodel, generator, exports = quantized(model, x), np.random.default_rng(0), []
     with tempfile.TemporaryDirectory() as folder:
@@ -115,5 +119,6 @@ def test_ten_thousand_calls_from_eight_threads():
 
 
 @pytest.mark.sweep
-def test_two_hundred_models_of_one_shape():
-    assert in_new_process("load_and_drop(200, 1)", 1200) == 1
+@pytest.mark.parametrize("body", ["residual", "compiled_by_xla"])
+def test_two_hundred_models_of_one_shape(body):
+    assert in_new_process(f"load_and_drop(200, 1, {body})", 1200) == 1

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import keras
 import numpy as np
+import psutil
 import pytest
 import tensorflow as tf
 from keras import layers
@@ -287,3 +288,24 @@ def test_lookup_tables_go_into_a_saved_model(tmp_path, is_text):
     assert_close(model(tf.constant(x)), kquant.load(tmp_path / "model")(x), 25)
     with pytest.raises(kquant.KQuantError, match="has a lookup table"):
         qmodel.export(tmp_path / "model.pb")
+
+
+@pytest.mark.parametrize("file", ["int8", "int8.pb"])
+def test_inputs_named_as_python_cannot_name_them(tmp_path, file):
+    inputs = [keras.Input((4,), name=name) for name in ("in", "in_", "self", "a.b", "a_b", "é")]
+    model = keras.Model(inputs, layers.Dense(3)(layers.Concatenate()(inputs)))
+    x = list(np.random.default_rng(0).random((len(inputs), 16, 4), np.float32))
+    quantized(model, x).export(tmp_path / file)
+    assert_close(model(x), kquant.load(tmp_path / file)(x), 25)
+
+
+@pytest.mark.parametrize("name", ["int8", "int8.pb"])
+def test_a_dropped_model_takes_its_threads_with_it(exports, name):
+    def serve():
+        loaded = kquant.load(exports / name)
+        loaded(np.zeros((1, *loaded.interface.inputs[0].shape[1:])))
+        return {thread.id for thread in psutil.Process().threads()}
+
+    first, second = serve(), serve()
+    assert first - second
+    assert len(second) <= len(first)

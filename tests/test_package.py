@@ -1,4 +1,4 @@
-"""Imports run one way, private Keras stays in two files, and the wheel holds the package."""
+"""Imports run one way, private APIs stay in their files, and the wheel holds the package."""
 
 import ast
 import shutil
@@ -11,6 +11,7 @@ from support import ROOT, run_python
 CORE = {"config", "errors", "graph", "interface", "numerics", "ops", "plan", "planner", "targets"}
 TENSORFLOW_LEVEL = {"compiling", "float_ops", "keras_internals"}
 EMITTERS = {"litert", "onednn", "onnx"}
+PRIVATE_PACKAGES = {("keras", "src"), ("tensorflow", "python")}
 
 
 def sources():
@@ -52,7 +53,7 @@ def test_imports_run_one_way():
     assert [edge for edge in edges if not may_import(*edge)] == []
 
 
-def test_private_keras_stays_in_two_files():
+def test_private_apis_stay_in_their_files():
     def is_private(node):
         is_hidden = isinstance(node, ast.Attribute) and node.attr[0] == "_" != node.attr[1]
         return is_hidden and ast.unparse(node.value) not in ("self", "cls", "super()")
@@ -60,11 +61,11 @@ def test_private_keras_stays_in_two_files():
     users = {
         module
         for module, tree in MODULES.items()
-        if any(name[:2] == ("keras", "src") for name in imports(tree))
+        if any(name[:2] in PRIVATE_PACKAGES for name in imports(tree))
         # The bridge reads Keras 2 models, which are no longer changing.
         or (module[0] != "bridge" and any(map(is_private, ast.walk(tree))))
     }
-    assert users == {("keras_internals",), ("copying",)}
+    assert users == {("keras_internals",), ("copying",), ("converters", "onednn", "session")}
 
 
 def test_importing_kquant_does_not_import_tensorflow():

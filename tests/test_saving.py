@@ -92,7 +92,7 @@ def test_stored_files_of_version_1_still_work(tmp_path):
     qmodel = keras.models.load_model(FIXTURES / "version1.keras")
     assert_close(expected, qmodel(x), 40)
     qmodel.export(tmp_path / "int8.pb")
-    for path in (FIXTURES / "version1.pb", tmp_path / "int8.pb"):
+    for path in (FIXTURES / "version1", FIXTURES / "version1.pb", tmp_path / "int8.pb"):
         assert_close(expected, kquant.load(path)(x), 40)
     assert np.isfinite(qmodel.train_on_batch(X, Y))
     assert qmodel.get_config()["format_version"] == 1

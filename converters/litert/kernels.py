@@ -12,7 +12,7 @@ import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
 from kquant import ops
-from kquant.converters.ir import IntLinear
+from kquant.converters.ir import LARGEST_BIAS, IntLinear
 from kquant.converters.litert import grids
 from kquant.converters.litert.flatbuffer import File, Label, Value, constant
 from kquant.graph import Shape
@@ -21,7 +21,6 @@ from kquant.numerics import Grid
 _MULTIPLIERS = (2.0**-31, 255.0)
 """Output steps for each unit of a sum. XNNPACK refuses 256, and the plain kernels flush less."""
 
-_LARGEST_BIAS = 2.0**30
 _UNCHANGED = ops.Affine(np.ones(1), np.zeros(1))
 
 _SHORT_ROW = 16
@@ -79,7 +78,7 @@ def linear(
         x = with_true_zero(file, x)
     wanted = op.scale.astype(np.float64) / grid.scale
     offset = op.bias.astype(np.float64) / grid.scale + (grid.zero_point - label.zero_point)
-    multiplier = np.maximum(wanted, np.maximum(np.abs(offset) / _LARGEST_BIAS, _MULTIPLIERS[0]))
+    multiplier = np.maximum(wanted, np.maximum(np.abs(offset) / LARGEST_BIAS, _MULTIPLIERS[0]))
     if (faint := multiplier > wanted).any():
         weights = op.weights.copy()
         weights[..., faint] = np.rint(weights[..., faint] * (wanted / multiplier)[faint])

@@ -14,10 +14,11 @@ from kquant.config import Config, Rule
 from kquant.diagnosis import Comparison
 from kquant.diagnosis.comparing import lacks_ranges
 from kquant.errors import KQuantError
-from kquant.formats import format_of
+from kquant.formats import SAVED_MODEL, format_of
 from kquant.loading import LoadedModel
 from kquant.model import QuantizedModel
 from kquant.reports import ExportReport
+from kquant.staging import check_replaceable
 from kquant.terminal import progress, table
 
 _CONFIG_FLAGS = (
@@ -40,7 +41,9 @@ class Result:
 
 def convert(arguments: Namespace) -> ExportReport:
     chosen = format_of(arguments.output)
-    chosen.function("write")  # A missing package is better found before calibration than after.
+    # A missing package or an unusable path is better found before calibration than after.
+    chosen.function("write")
+    check_replaceable(arguments.output, is_folder=chosen is SAVED_MODEL)
     if arguments.integer_io and "integer_io" not in chosen.options:
         raise KQuantError("--integer-io is for .tflite files. Remove it, or change the output.")
     qmodel = _quantized(open_model(arguments.model, arguments), arguments, chosen.target)

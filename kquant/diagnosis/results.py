@@ -9,7 +9,7 @@ from typing import Any
 
 from kquant.errors import KQuantError
 from kquant.staging import check_local
-from kquant.terminal import table
+from kquant.terminal import decibels, table
 
 Table = tuple[tuple[str, ...], list[tuple[str, ...]]]
 
@@ -110,10 +110,10 @@ class Comparison:
 
     def findings(self) -> list[str]:
         """The headline, in sentences."""
-        lines = [f"End to end: {_decibels(self.sqnr)} against float, on {self.samples} samples."]
+        lines = [f"End to end: {decibels(self.sqnr)} against float, on {self.samples} samples."]
         if self.rounding_sqnr is not None:
             lines.append(
-                f"From rounding alone, before any softmax: {_decibels(self.rounding_sqnr)}."
+                f"From rounding alone, before any softmax: {decibels(self.rounding_sqnr)}."
             )
         if worst := self.ranking[:3]:
             names = ", ".join(f"{row.layer!r} ({row.noise_share:.0%})" for row in worst)
@@ -121,7 +121,7 @@ class Comparison:
         return lines
 
     def output_table(self) -> Table:
-        rows = [(y.name, _decibels(y.sqnr), _percent(y.agreement, 1)) for y in self.outputs]
+        rows = [(y.name, decibels(y.sqnr), _percent(y.agreement, 1)) for y in self.outputs]
         return ("Output", "SQNR", "Same answer"), list(rows)
 
     def layer_table(self) -> Table:
@@ -130,7 +130,7 @@ class Comparison:
         return columns, [
             (
                 *(row.layer, row.ops, row.precision),
-                *(_decibels(row.sqnr), _percent(row.clipping_rate, 3), _decibels(row.sensitivity)),
+                *(decibels(row.sqnr), _percent(row.clipping_rate, 3), decibels(row.sensitivity)),
                 _percent(None if row.sensitivity is None else row.noise_share, 1),
                 ranks.get(id(row), "-"),
             )
@@ -145,10 +145,6 @@ class Comparison:
         from kquant.diagnosis.page import fragment
 
         return fragment(self)
-
-
-def _decibels(value: float | None) -> str:
-    return "-" if value is None else "exact" if value == math.inf else f"{value:.1f} dB"
 
 
 def _percent(value: float | None, digits: int) -> str:
