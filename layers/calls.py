@@ -87,11 +87,27 @@ class LinearCall(Call):
         """Training follows the layer's dtype policy; inference is float32, as the export is."""
         if training and self.op.kind != "embedding":
             x, kernel = (tf.cast(value, self.layer.compute_dtype) for value in (x, kernel))
+            if _is_pointwise(self.op):
+                return as_float32(_as_one_matmul(x, kernel))
         return as_float32(float_ops.linear(self.op, x, kernel))
 
     def __call__(self, inputs: Sequence[tf.Tensor], training: Any = False) -> list[tf.Tensor]:
         y = self.apply(inputs[0], self.kernel(), training)
         return [y if self.read_bias() is None else tf.nn.bias_add(y, self.bias())]
+
+
+def _is_pointwise(op: ops.Linear) -> bool:
+    """Whether one matrix multiplies the channels at each position."""
+    if op.window is None:
+        return op.kind == "dense"
+    return op.groups == 1 and not op.pads and {*op.window.size, *op.window.strides} == {1}
+
+
+def _as_one_matmul(x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
+    """With its gradients, this is quicker than a convolution or a batch of matmuls."""
+    inputs, outputs = kernel.shape[-2:]
+    rows = tf.matmul(tf.reshape(x, (-1, inputs)), tf.reshape(kernel, (inputs, outputs)))
+    return tf.reshape(rows, (*keras.ops.shape(x)[:-1], outputs))
 
 
 @dataclass(frozen=True, eq=False)
