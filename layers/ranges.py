@@ -24,6 +24,8 @@ DEAD_WIDTH = 1e-3
 
 def extremes(x: tf.Tensor, channels: int) -> tf.Tensor:
     """The lowest and highest value of each channel."""
+    if channels == 1:  # TensorFlow is slow to reduce a single column.
+        return tf.reshape([tf.reduce_min(x), tf.reduce_max(x)], (2, 1))
     rows = tf.reshape(x, (-1, channels))
     return tf.stack([tf.reduce_min(rows, 0), tf.reduce_max(rows, 0)])
 
