@@ -152,8 +152,7 @@ class FakeQuantize(StatefulLayer):
             seen = x if compile else ranges.extremes(x, self.channels)  # Of a fixed shape.
             root = self.family.members[0]
             members = self.family.members if root is self else [self]
-            # Sites that differ only in name share one compiled function.
-            sites = tuple(replace(member.site, tensor="", follows=None) for member in members)
+            sites = tuple(_nameless(member.site) for member in members)
             state = [tf.convert_to_tensor(member.ranges) for member in members]
             profile = tf.convert_to_tensor(root.profile)
             moved, *grid = maybe_compiled(ranges.advance, compile=True)(
@@ -174,3 +173,15 @@ class FakeQuantize(StatefulLayer):
     def get_config(self) -> dict[str, Any]:
         own = {"per_channel": not self.site.uniform, "learn_step": self.learn_step}
         return {"name": self.name, "trainable": self.trainable, **own}
+
+
+_NAMELESS_SITES: dict[Site, Site] = {}
+
+
+def _nameless(site: Site) -> Site:
+    """One object for all sites whose ranges move alike, so that they share a compiled function.
+
+    It is kept for good, because `tf.function` forgets a trace once an argument is freed.
+    """
+    nameless = replace(site, tensor="", role="stored", follows=None, waived=False)
+    return _NAMELESS_SITES.setdefault(nameless, nameless)

@@ -350,6 +350,44 @@ def test_one_convolution_a_step(trained):
     assert sum(node.op == "Conv2D" for node in nodes) == 1
 
 
+def test_quantizers_of_one_shape_share_a_compiled_range_update():
+    def updates(depth):
+        body = [layers.Dense(4, "relu") for _ in range(depth)]
+        qmodel = wrapped(keras.Sequential([keras.Input((4,)), *body]))
+        step = tf.function(lambda x: qmodel(x, training=True)).get_concrete_function(X[:, 0, 0])
+        names = [body.signature.name for body in step.graph.as_graph_def().library.function]
+        return sum("advance" in name for name in names)
+
+    assert 0 < updates(3) == updates(6)
+
+
+@pytest.mark.parametrize(
+    ("layer", "shape", "is_matmul"),
+    [
+        (layers.Conv2D(6, 1), (None, None, 4), True),
+        (layers.Conv1D(6, 1, padding="causal", dilation_rate=2), (36, 4), True),
+        (layers.Dense(6), (6, 6, 4), True),
+        (layers.Conv2D(6, 1, strides=2), (6, 6, 4), False),
+        (layers.DepthwiseConv2D(1), (6, 6, 4), False),
+        (layers.Conv2DTranspose(6, 1), (6, 6, 4), False),
+    ],
+)
+def test_pointwise_layers_train_as_one_matmul(layer, shape, is_matmul):
+    qmodel = wrapped(keras.Sequential([keras.Input(shape), layer]))
+    linear = qmodel.simulation.groups[0].linear
+
+    @tf.function(input_signature=[tf.TensorSpec((None, *shape))])
+    def both_ways(x):
+        kernel = linear.kernel()
+        outputs = [linear.apply(x, kernel, training) for training in (False, True)]
+        assert outputs[0].shape.as_list() == outputs[1].shape.as_list()
+        return [[y, *tf.gradients(tf.sin(y), [x, kernel])] for y in outputs]
+
+    assert_close(*both_ways(X.reshape(-1, *(length or 6 for length in shape))), 90)
+    graph = both_ways.get_concrete_function().graph
+    assert any(op.type == "MatMul" for op in graph.get_operations()) == is_matmul
+
+
 def test_live_batch_norm_matches_keras():
     model = tiny_model()
     qmodel, gradients = wrapped(model), []
