@@ -1,5 +1,7 @@
 """What each pattern becomes on oneDNN, and that it computes the right thing."""
 
+from functools import partial
+
 import pytest
 from keras import layers, ops
 from models import application, samples
@@ -16,6 +18,7 @@ from support import (
     round_trip,
 )
 
+import kquant
 from kquant.converters import reference
 from kquant.converters.ir import Dequantize, Quantize
 
@@ -265,3 +268,25 @@ def test_a_channel_shuffle_is_compiled_with_its_neighbours(tmp_path):
 def test_a_depthwise_residual_is_simulated_without_optimizer_errors(capfd):
     quantized(model_of(SHAPE, lambda x: x + norm(layers.DepthwiseConv2D(3, padding="same")(x))))
     assert "empty op name" not in capfd.readouterr().err
+
+
+@pytest.mark.parametrize("shape", [(28, 28, 8), (17, 19, 8), (300, 8)], ids=str)
+@pytest.mark.parametrize("activation", ["swish", "relu", None])
+def test_squeeze_excite_stays_between_two_kernels(tmp_path, shape, activation):
+    is_image = len(shape) == 3
+    pointwise = partial(layers.Conv2D if is_image else layers.Conv1D, 16, 1)
+    mean = layers.GlobalAveragePooling2D if is_image else layers.GlobalAveragePooling1D
+
+    def gated(x):
+        x = pointwise(activation=activation)(x)
+        return pointwise()(x * pointwise(activation="sigmoid")(mean(keepdims=True)(x)))
+
+    model = model_of(shape, gated)
+    x = samples(model, 8) + samples(model, 8, seed=1).take([0], 1).take([0], -2)  # Unequal means.
+    qmodel = round_trip(model, tmp_path / "model", x, force_int8=False)
+    graph = integer_graph(qmodel, waive=True)
+    expected = reference.run(graph, [x])[graph.outputs[0]]
+    assert_close(expected, kquant.load(tmp_path / "model")(x), 50)
+    counts = kernel_counts(tmp_path / "model")
+    assert not {"Mean", "Sum", "Mul", "Sigmoid"} & counts.keys()
+    assert sum(count(counts, kernel) for kernel in ("Conv", "Depthwise", "MatMul")) == 2

@@ -1,5 +1,6 @@
 """The fast path: the lowered graph on the fused int8 kernels."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -55,19 +56,22 @@ class FusedPath:
             out_type = _QUANTIZED[graph.tensors[island.output].dtype]
             return [kernels.quantize(inputs[0], scale, out_type)]
 
+        shapes = [x.shape for x in inputs] + [graph.tensors[y].shape for y in island.outputs]
+        is_worth_it = max(map(elements, shapes)) >= _WORTH_COMPILING
+        compiles = self.compiles and is_worth_it and (len(nodes) > 1 or not _is_one_op(nodes[0]))
+        readers = Counter(tensor for node in nodes for tensor in node.inputs)
+
         def run(*arguments: tf.Tensor) -> list[tf.Tensor]:
             values = dict(zip(island.inputs, arguments, strict=True))
             for node in nodes:
                 operands = [values[tensor] for tensor in node.inputs]
                 results = portable.emit(graph, node, operands, self.weights_of(node))
+                if compiles and isinstance(node.op, Quantize) and readers[node.output] > 1:
+                    results = [kernels.computed_once(*results)]
                 values.update(zip(node.outputs, results, strict=True))
             return [values[tensor] for tensor in island.outputs]
 
-        shapes = [x.shape for x in inputs] + [graph.tensors[y].shape for y in island.outputs]
-        is_worth_it = max(map(elements, shapes)) >= _WORTH_COMPILING
-        if self.compiles and is_worth_it and (len(nodes) > 1 or not _is_one_op(nodes[0])):
-            run = traced(run, jit_compile=True)
-        return run(*map(plain, inputs))
+        return (traced(run, jit_compile=True) if compiles else run)(*map(plain, inputs))
 
     def _factors(self, node: Node, x: tf.Tensor) -> tuple[np.ndarray, np.ndarray]:
         """The multiplier and bias in output steps, with every zero point folded in."""

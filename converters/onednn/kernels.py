@@ -137,6 +137,13 @@ def quantize(x: tf.Tensor, scale: float, out_type: tf.DType) -> tf.Tensor:
     ).output
 
 
+def computed_once(x: tf.Tensor) -> tf.Tensor:
+    """Makes XLA store `x`. Left alone, it stores floats further up and repeats the rest."""
+    graph = tf.compat.v1.get_default_graph()
+    attributes = {"T": _attribute([x.dtype])}
+    return graph.create_op("XlaOptimizationBarrier", [x], attrs=attributes).outputs[0]
+
+
 def _unit_range(dtype: tf.DType, scale: float = 1.0) -> list[tf.Tensor]:
     largest = _LARGEST_CODE[dtype] * scale
     return [tf.constant(0.0 if dtype == tf.quint8 else -largest), tf.constant(largest)]

@@ -1,10 +1,8 @@
 """Rewrites that fit the integer graph to what TensorFlow's int8 kernels accept."""
 
 from dataclasses import dataclass, replace
-from functools import partial
 
 import numpy as np
-import tensorflow as tf
 
 from kquant import ops
 from kquant.converters.ir import Dequantize, IntLinear, Quantize, is_int8_conv, is_int8_linear
@@ -17,9 +15,6 @@ from kquant.numerics import MIDDLE_CODE
 _FAST_GROUP = 16
 """Narrower groups fall back to oneDNN's unoptimized kernel."""
 
-_LARGE_MAP = 256
-"""Positions."""
-
 
 @dataclass(frozen=True, eq=False)
 class ActivatedMatMul(IntLinear):
@@ -29,7 +24,7 @@ class ActivatedMatMul(IntLinear):
 
 
 def lower(graph: Graph, allow_signed: bool) -> Graph:
-    graph = fuse_activations(rescale_sums_outside(sum_means_in_int8(graph)))
+    graph = fuse_activations(rescale_sums_outside(average_codes(graph)))
     return form_islands(pad_beforehand(store_signed(graph) if allow_signed else graph))
 
 
@@ -134,28 +129,13 @@ def pad_beforehand(graph: Graph) -> Graph:
     return graph.rewritten(replacements, tensors)
 
 
-def sum_means_in_int8(graph: Graph) -> Graph:
-    """The mean of a large map of codes is a depthwise conv of ones, which XLA cannot match."""
-    replacements, tensors = {}, {}
-    for node in graph.nodes:
-        dequantize = graph.producer(node.input, Dequantize)
-        x = graph.tensors[node.input]
-        if not (isinstance(node.op, ops.GlobalMean) and dequantize and len(x.shape) == 4):
-            continue
-        batch, height, width, channels = x.shape
-        if not (height and width and channels) or not _LARGE_MAP <= height * width < 2**22:
-            continue
-        ones = np.ones((height, width, 1, channels))
-        window = replace(ops.Window.pointwise(2), size=(height, width))
-        linear = ops.Linear("depthwise", ones.shape, window, channels)
-        scale = graph.grid(dequantize.input).scale / (height * width)
-        name, shape = f"{node.output}_mean", graph.tensors[node.output].shape
-        tensors[name] = Tensor((batch, 1, 1, channels))
-        reshape = ops.Move(partial(tf.reshape, shape=(-1, *shape[1:])), True, is_reshape=True)
-        replacements[node] = [
-            Node(
-                node.name, IntLinear.of(linear, ones, scale, 0 * scale), dequantize.inputs, (name,)
-            ),
-            Node(node.name, reshape, (name,), node.outputs),
-        ]
-    return graph.rewritten(replacements, tensors)
+def average_codes(graph: Graph) -> Graph:
+    """A mean reads the codes themselves, so that only its small result is dequantized."""
+    return graph.rewritten(
+        {
+            node: [replace(node, inputs=dequantize.inputs)]
+            for node in graph.nodes
+            if isinstance(node.op, ops.GlobalMean)
+            and (dequantize := graph.producer(node.input, Dequantize))
+        }
+    )

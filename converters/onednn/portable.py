@@ -16,6 +16,9 @@ _ROUNDER = 1.5 * 2.0**23
 """Adding it rounds a float, ties to even, and leaves the integer in the lowest bits.
 That is twice as fast as rounding and converting."""
 
+_MOST_SLABS = 14
+"""XLA vectorizes an integer sum only if it is short."""
+
 
 @dataclass(frozen=True)
 class WindowPad:
@@ -35,6 +38,8 @@ def emit(
             return [quantize(x, graph.grid(node.output), output.dtype)]
         case Dequantize() if grid:
             return [centred(x, grid) * _shortest(grid.scale)]
+        case ops.GlobalMean() if grid:
+            return [(_mean_of_codes(x, op) - stored_zero_point(grid, x.dtype)) * grid.scale]
         case IntLinear():
             return [_int_linear(graph, node, inputs, weights)]
         case ops.Pad() if grid:
@@ -88,6 +93,16 @@ def padding_amounts(window: ops.Window, x: tf.Tensor) -> Any:
 def max_pool(x: tf.Tensor, window: ops.Window) -> tf.Tensor:
     padding = "SAME" if window.padding == "same" else [(0, 0), *window.padding, (0, 0)]
     return tf.nn.max_pool2d(x, window.size, window.strides, padding if window.pads else "VALID")
+
+
+def _mean_of_codes(x: tf.Tensor, op: ops.GlobalMean) -> tf.Tensor:
+    """A few slabs are added as integers first, which spares a float copy of the whole map."""
+    slabs = 1
+    if x.shape[1:].is_fully_defined():
+        slabs = max(count for count in range(1, _MOST_SLABS + 1) if x.shape[1] % count == 0)
+        x = tf.reshape(x, (-1, slabs, x.shape[1] // slabs, *x.shape[2:]))
+        x = tf.reduce_sum(tf.cast(x, tf.int32), 1)
+    return float_ops.evaluate(op, [tf.cast(x, tf.float32)])[0] / slabs
 
 
 def _int_linear(
