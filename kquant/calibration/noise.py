@@ -16,7 +16,7 @@ class NoiseMeter:
     def __init__(self, simulation: Simulation, batches: Sequence[Batch]) -> None:
         self._simulation, self._batches = simulation, batches
         self._expected = [self._in_float(batch) for batch in batches]
-        self._simulate = compiled(simulation, self._simulated)
+        self._simulate = compiled(simulation, self._simulated, is_reused=len(batches) > 1)
 
     def _in_float(self, batch: Batch) -> dict[str, tf.Tensor]:
         found: dict[str, tf.Tensor] = {}

@@ -31,12 +31,15 @@ def batch_size(graph: Graph) -> int:
     return min(1 << max((_BATCH_ELEMENTS // largest).bit_length() - 1, 0), 32)
 
 
-def compiled(simulation: Simulation, function: Callable[..., Any]) -> Callable[[Batch], Any]:
-    """`function` of the model's inputs, traced once for batches of every size."""
-    types = [simulation.graph.tensors[tensor] for tensor in simulation.graph.inputs]
-    signature = [tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in types]
-    concrete = tf.function(function, autograph=False).get_concrete_function(signature)
-    return lambda batch: concrete([tf.constant(array) for array in batch])
+def compiled(
+    simulation: Simulation, function: Callable[..., Any], is_reused: bool = True
+) -> Callable[[Batch], Any]:
+    """`function` of a batch. Tracing costs several calls, and then serves every batch size."""
+    if is_reused:
+        types = [simulation.graph.tensors[tensor] for tensor in simulation.graph.inputs]
+        signature = [tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in types]
+        function = tf.function(function, autograph=False).get_concrete_function(signature)
+    return lambda batch: function([tf.constant(array) for array in batch])
 
 
 def _may_clip(simulation: Simulation, site: Site) -> bool:
