@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from kquant.reports import summary
     from kquant.wrapping import quantize_model, to_float
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "Config",

@@ -62,9 +62,13 @@ class Port:
 
     def cast(self, array: np.ndarray) -> np.ndarray:
         """`array` in this port's dtype, unless that would change whole numbers."""
-        if self.dtype == "string" or array.dtype == self.dtype:
+        is_number = array.dtype.kind in "biuf" or array.dtype.name == "bfloat16"
+        if self.dtype == "string":
+            if not is_number:
+                return array
+        elif array.dtype == self.dtype:
             return array
-        if array.dtype.kind in "biuf" or array.dtype.name == "bfloat16":
+        elif is_number:
             with np.errstate(invalid="ignore", over="ignore"):
                 cast = array.astype(self.dtype)
             if cast.dtype.kind == "f" or np.array_equal(cast, array):

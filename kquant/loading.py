@@ -32,7 +32,7 @@ class LoadedModel:
             return self._runner(inputs)
         except Exception as error:  # Each runtime has errors of its own.
             raise KQuantError(
-                f"The model cannot run on inputs of shape {[x.shape for x in inputs]}: "
+                f"The model cannot run on inputs of shape {list(map(np.shape, inputs))}: "
                 f"{first_line(error)}. Pass inputs that the float model accepts."
             ) from error
 

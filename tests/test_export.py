@@ -1,6 +1,7 @@
 """What an export is, what it withstands, and that a failure never costs an earlier one."""
 
 import errno
+import itertools
 import shutil
 import signal
 import subprocess
@@ -13,6 +14,7 @@ import psutil
 import pytest
 import tensorflow as tf
 from keras import layers
+from models import samples
 from support import ROOT, assert_close, conv, model_of, quantized, run_python
 from tiny import X, are_equal, ranges, tiny_model, values
 
@@ -286,6 +288,8 @@ def test_lookup_tables_go_into_a_saved_model(tmp_path, is_text):
     qmodel = quantized(model, x)
     qmodel.export(tmp_path / "model")
     assert_close(model(tf.constant(x)), kquant.load(tmp_path / "model")(x), 25)
+    with pytest.raises(kquant.KQuantError, match="cannot hold the float64"):
+        kquant.load(tmp_path / "model")(np.full(x.shape, 0.5))
     with pytest.raises(kquant.KQuantError, match="has a lookup table"):
         qmodel.export(tmp_path / "model.pb")
 
@@ -309,3 +313,37 @@ def test_a_dropped_model_takes_its_threads_with_it(exports, name):
     first, second = serve(), serve()
     assert first - second
     assert len(second) <= len(first)
+
+
+@pytest.mark.parametrize("file", ["int8", "int8.pb"])
+def test_answers_share_memory_with_nothing(tmp_path, file):
+    inputs = keras.Input((16,))
+    y = layers.Dense(4)(inputs)
+    fixed = layers.Lambda(lambda _: tf.range(16.0), output_shape=())(inputs)
+    model = keras.Model(inputs, {0: y, 1: layers.Reshape((2, 2))(y), 2: inputs, 3: fixed})
+    x = samples(model, 16)
+    quantized(model, x).export(tmp_path / file)
+    loaded = kquant.load(tmp_path / file)
+    for start in range(16):  # TensorFlow copies no input that is aligned to 64 bytes.
+        batch = x.ravel()[start : start + 64].reshape(4, 16)
+        arrays = [batch, *loaded(batch).values(), *loaded(batch).values()]
+        assert not any(np.shares_memory(*pair) for pair in itertools.combinations(arrays, 2))
+    np.testing.assert_array_equal(loaded(x)[2], x)
+
+
+def test_a_worker_loads_after_the_main_thread_returns(exports):
+    script = """
+import sys, threading, kquant
+kquant.load(sys.argv[1])
+def serve():
+    threading.main_thread().join()
+    print(kquant.load(sys.argv[1]).interface.inputs[0].dtype)
+threading.Thread(target=serve).start()
+"""
+    assert run_python(script, exports / "int8").strip() == "float32"
+
+
+def test_square_brackets_in_a_saved_models_path(exports, tmp_path):
+    shutil.copytree(exports / "int8", tmp_path / "run[1]")
+    with pytest.raises(kquant.KQuantError, match="square brackets"):
+        kquant.load(tmp_path / "run[1]")

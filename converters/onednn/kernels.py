@@ -1,6 +1,6 @@
-"""TensorFlow's fused int8 ops. They have no Python wrappers, so their nodes are built here.
+"""TensorFlow's fused int8 ops, and XLA's barrier. They have no public Python wrappers.
 
-Every range passed to them makes a scale of 1, apart from the weights' and the summand's:
+Every range passed to the kernels makes a scale of 1, apart from the weights' and the summand's:
 they compute `saturate(rint(relu(sums * multiplier + bias + summand * summand_scale)))`.
 """
 
@@ -138,7 +138,7 @@ def quantize(x: tf.Tensor, scale: float, out_type: tf.DType) -> tf.Tensor:
 
 
 def computed_once(x: tf.Tensor) -> tf.Tensor:
-    """Makes XLA store `x`. Left alone, it stores floats further up and repeats the rest."""
+    """Makes XLA keep `x` in memory. Otherwise each of its readers would compute it again."""
     graph = tf.compat.v1.get_default_graph()
     attributes = {"T": _attribute([x.dtype])}
     return graph.create_op("XlaOptimizationBarrier", [x], attrs=attributes).outputs[0]

@@ -130,7 +130,7 @@ def pad_beforehand(graph: Graph) -> Graph:
 
 
 def average_codes(graph: Graph) -> Graph:
-    """A mean reads the codes themselves, so that only its small result is dequantized."""
+    """A mean reads the codes themselves, and dequantizes only its small result."""
     return graph.rewritten(
         {
             node: [replace(node, inputs=dequantize.inputs)]

@@ -38,7 +38,7 @@ def emit(
             return [quantize(x, graph.grid(node.output), output.dtype)]
         case Dequantize() if grid:
             return [centred(x, grid) * _shortest(grid.scale)]
-        case ops.GlobalMean() if grid:
+        case ops.GlobalMean() if grid:  # See `lowering.average_codes`.
             return [(_mean_of_codes(x, op) - stored_zero_point(grid, x.dtype)) * grid.scale]
         case IntLinear():
             return [_int_linear(graph, node, inputs, weights)]

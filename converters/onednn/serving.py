@@ -108,16 +108,7 @@ def _weight_constants(graph: Graph) -> WeightsOf:
         for node in graph.nodes
         if isinstance(node.op, IntLinear)
     }
-
-    def weights_of(node: Node) -> tf.Tensor | None:
-        if not isinstance(node.op, IntLinear):
-            return None
-        if id(node.op.weights) in constants:
-            return constants[id(node.op.weights)]
-        # Lowering adds only depthwise kernels of ones, which need no storing.
-        return tf.ones(_stored_weights(graph, node).shape, tf.int8)
-
-    return weights_of
+    return lambda node: constants[id(node.op.weights)] if isinstance(node.op, IntLinear) else None
 
 
 def _stored_weights(graph: Graph, node: Node) -> np.ndarray:

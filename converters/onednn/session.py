@@ -4,8 +4,11 @@ TensorFlow caches oneDNN kernels on the thread that ran them, and XLA programs o
 execution shares both with the whole process, so there they would outlive the model.
 """
 
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from copy import copy
+from threading import Thread
+from typing import Any, TypeAlias
 
 import tensorflow as tf
 from tensorflow.core.protobuf.config_pb2 import CallableOptions
@@ -15,7 +18,7 @@ from tensorflow.python.saved_model.loader_impl import SavedModelLoader
 from kquant.converters.onednn.kernels import require_kernels
 from kquant.interface import Runner
 
-Session = tf.compat.v1.Session
+Session: TypeAlias = tf.compat.v1.Session
 
 
 def new_session() -> Session:
@@ -38,6 +41,21 @@ def load_signature(session: Session, folder: str, name: str) -> SignatureDef:
 def runner(session: Session, feeds: Sequence[str], fetches: Sequence[str]) -> Runner:
     """Calls skip `Session.run`, whose Python costs more than a small model."""
     options = CallableOptions(feed=feeds, fetch=fetches)
-    with ThreadPoolExecutor(1) as passing_thread:  # Folding the CPU test runs a kernel too.
-        run = passing_thread.submit(session._make_callable_from_options, options).result()
-    return lambda inputs: run(*inputs)
+    # This evaluates the graph's constant test of the CPU, and so caches a kernel on its thread.
+    run = _on_new_thread(lambda: session._make_callable_from_options(options))
+    # Results are views, which may be of an input, of each other or of the model's constants.
+    return lambda inputs: list(map(copy, run(*inputs)))
+
+
+def _on_new_thread(action: Callable[[], Any]) -> Any:
+    """A `ThreadPoolExecutor` would refuse once the main thread has returned."""
+    outcome: Future[Any] = Future()
+
+    def work() -> None:
+        try:
+            outcome.set_result(action())
+        except Exception as error:
+            outcome.set_exception(error)
+
+    Thread(target=work).start()
+    return outcome.result()

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from kquant.calibration.statistics import compiled
+from kquant.calibration.statistics import on_batches
 from kquant.data import Batch
 from kquant.layers.simulation import Simulation
 from kquant.tally import Tally, decibels, mean_ratio
@@ -16,7 +16,7 @@ class NoiseMeter:
     def __init__(self, simulation: Simulation, batches: Sequence[Batch]) -> None:
         self._simulation, self._batches = simulation, batches
         self._expected = [self._in_float(batch) for batch in batches]
-        self._simulate = compiled(simulation, self._simulated, is_reused=len(batches) > 1)
+        self._simulate = on_batches(simulation, self._simulated, is_reused=len(batches) > 1)
 
     def _in_float(self, batch: Batch) -> dict[str, tf.Tensor]:
         found: dict[str, tf.Tensor] = {}

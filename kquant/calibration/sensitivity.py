@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from kquant.calibration.statistics import compiled
+from kquant.calibration.statistics import on_batches
 from kquant.data import Batch
 from kquant.layers.simulation import Simulation
 
@@ -38,7 +38,7 @@ def sensitivities(simulation: Simulation, batches: Sequence[Batch]) -> dict[str,
             if gradient is not None
         }
 
-    results = list(map(compiled(simulation, measure), batches))
+    results = list(map(on_batches(simulation, measure), batches))
     totals: dict[str, Any] = {
         t: np.sum([result[t] for result in results], 0, np.float64) for t in results[0]
     }

@@ -31,10 +31,10 @@ def batch_size(graph: Graph) -> int:
     return min(1 << max((_BATCH_ELEMENTS // largest).bit_length() - 1, 0), 32)
 
 
-def compiled(
+def on_batches(
     simulation: Simulation, function: Callable[..., Any], is_reused: bool = True
 ) -> Callable[[Batch], Any]:
-    """`function` of a batch. Tracing costs several calls, and then serves every batch size."""
+    """`function` of a NumPy batch. Tracing takes as long as several calls, so only reuse pays."""
     if is_reused:
         types = [simulation.graph.tensors[tensor] for tensor in simulation.graph.inputs]
         signature = [tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in types]
@@ -77,7 +77,7 @@ class Statistics:
             and group.linear.op.kind in ("conv", "depthwise", "dense")
         }
         self._batches = tf.Variable(0)
-        self._measure = compiled(simulation, self._measured)
+        self._measure = on_batches(simulation, self._measured)
         for watch in simulation.input_ranges:
             watch.seen_shape.assign(np.zeros(watch.seen_shape.shape))
 
