@@ -55,6 +55,7 @@ class _Freezer:
         self.nodes: list[Node] = []
         self.floats: dict[str, str] = {}
         self.codes: dict[str, str] = {}
+        self.states: dict[int, tf.Variable] = {}
 
     def add(self, name: str, op: Any, inputs: Sequence[str], *types: Tensor) -> str:
         """Append a node and return its first output."""
@@ -109,7 +110,7 @@ class _Freezer:
         if isinstance(node.op, ops.Identity):
             self.define(node.output, inputs[0])
             return
-        self.add(node.name, _frozen_op(node.name, call), inputs, *layer.contents.types)
+        self.add(node.name, _frozen_op(node.name, call, self.states), inputs, *layer.contents.types)
         for tensor, value in zip(node.outputs, self.nodes[-1].outputs, strict=True):
             self.define(tensor, value)
 
@@ -162,7 +163,8 @@ def _int_linear(group: QuantizedGroup) -> IntLinear:
     return IntLinear.of(group.linear.op, codes, scale, bias)
 
 
-def _frozen_op(name: str, call: Call) -> Any:
+def _frozen_op(name: str, call: Call, copies: dict[int, tf.Variable]) -> Any:
+    """`copies` has the export's own variable for each recurrent state, which calls may share."""
     if isinstance(call, AffineCall):
         scale, offset = (factor.numpy() for factor in call.factors())
         _check_finite(name, scale, offset)
@@ -171,18 +173,22 @@ def _frozen_op(name: str, call: Call) -> Any:
         return call.op
     weights = [(variable, variable.numpy()) for variable in call.variables]
     _check_finite(name, *(value for _, value in weights if value.dtype.kind == "f"))
+    held = tf.train.TrackableView(call.layer).descendants() if call.layer is not None else []
+    tables = [x for x in held if isinstance(x, tf.saved_model.experimental.TrackableResource)]
+    stateful = [x for x in held if isinstance(x, keras.layers.RNN) and x.stateful]
+    states = keras.tree.flatten([list(layer.states) for layer in stateful])
+    carried = [copies.setdefault(id(state), tf.Variable(state.numpy())) for state in states]
 
     def function(*inputs: tf.Tensor) -> list[tf.Tensor]:
-        with keras.StatelessScope(weights):
-            return call(inputs)
+        current = zip(states, map(tf.convert_to_tensor, carried), strict=True)
+        with keras.StatelessScope([*weights, *current]) as scope:
+            outputs = call(inputs)
+        for variable, state in zip(carried, states, strict=True):
+            variable.assign(scope.get_current_value(state))
+        return outputs
 
     op = call.op if isinstance(call.op, ops.Opaque) else ops.Opaque("kept in float")
-    return replace(op, function=function, has_weights=bool(weights), tables=_tables(call))
-
-
-def _tables(call: Call) -> tuple[Any, ...]:
-    held = tf.train.TrackableView(call.layer).descendants() if call.layer is not None else []
-    return tuple(x for x in held if isinstance(x, tf.saved_model.experimental.TrackableResource))
+    return replace(op, function=function, has_weights=bool(weights), resources=(*tables, *carried))
 
 
 def _check_finite(name: str, *arrays: np.ndarray) -> None:

@@ -97,9 +97,9 @@ class IntLinear:
         return np.einsum("igo,gi->go", taps.reshape(inputs, groups, -1), values).ravel()
 
 
-def table_readers(graph: Graph) -> list[Node]:
-    """The nodes that need a lookup table."""
-    return [node for node in graph.nodes if isinstance(node.op, ops.Opaque) and node.op.tables]
+def resource_users(graph: Graph) -> list[Node]:
+    """The nodes that need a lookup table, or keep a state between calls."""
+    return [n for n in graph.nodes if isinstance(n.op, ops.Opaque) and n.op.resources]
 
 
 def is_int8_linear(graph: Graph, node: Node, *kinds: ops.LinearKind) -> bool:

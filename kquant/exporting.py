@@ -9,7 +9,7 @@ from typing import Any
 import tensorflow as tf
 
 from kquant.converters.freeze import freeze
-from kquant.converters.ir import table_readers
+from kquant.converters.ir import resource_users
 from kquant.converters.passes import optimize
 from kquant.errors import KQuantError, first_line
 from kquant.formats import SAVED_MODEL, format_of
@@ -55,10 +55,11 @@ def export(
         )
     float_size = _checked_float_size(model)
     graph = optimize(freeze(simulation, waive=chosen.target == "onednn"))
-    if chosen is not SAVED_MODEL and (readers := table_readers(graph)):
+    if chosen is not SAVED_MODEL and (users := resource_users(graph)):
         raise KQuantError(
-            f"Layer {readers[0].name!r} has a lookup table, which only a SavedModel can hold. "
-            "Export to a folder, or move the lookup out of the model."
+            f"Layer {users[0].name!r} has a lookup table or keeps a state between calls, which "
+            "only a SavedModel can hold. Export to a folder, or move the lookup or the state out "
+            "of the model."
         )
     with destination(model, path) as final, staged(final, chosen is SAVED_MODEL) as draft:
         try:

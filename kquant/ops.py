@@ -186,7 +186,7 @@ class Opaque:
         function: In the integer graph: TensorFlow ops with the weights frozen in, which take
             one argument for each input and return a list of outputs.
         has_weights: Whether `function` holds any.
-        tables: The lookup tables that `function` reads.
+        resources: The lookup tables and state variables that `function` uses.
     """
 
     reason: str
@@ -194,4 +194,4 @@ class Opaque:
     function: Callable[..., list[Any]] | None = None
     only_moves: bool = False
     has_weights: bool = False
-    tables: tuple[Any, ...] = ()
+    resources: tuple[Any, ...] = ()

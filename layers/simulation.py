@@ -172,10 +172,13 @@ class Simulation:
                         del values[tensor]
         return [values[tensor] for tensor in graph.outputs]
 
-    def predict(self, inputs: Sequence[tf.Tensor], **hooks: Any) -> list[tf.Tensor]:
-        """The simulated outputs at inference."""
-        values = self.run(inputs, **hooks)
-        return [values[tensor] for tensor in self.graph.outputs]
+    def predict(
+        self, inputs: Sequence[tf.Tensor], tensors: Sequence[str] = (), **hooks: Any
+    ) -> list[tf.Tensor]:
+        """The simulated outputs at inference, or else `tensors`. No recurrent state moves."""
+        with keras.StatelessScope():
+            values = self.run(inputs, keep=tensors, **hooks)
+        return [values[tensor] for tensor in tensors or self.graph.outputs]
 
 
 def _before_decision(graph: Graph, tensor: str) -> str:

@@ -21,6 +21,7 @@ from tiny import X, are_equal, ranges, tiny_model, values
 import kquant
 from kquant import exporting, staging
 from kquant.converters.ir import IntLinear
+from kquant.numerics import sqnr
 
 ONLY_TENSORFLOW = """
 import sys
@@ -347,3 +348,23 @@ def test_square_brackets_in_a_saved_models_path(exports, tmp_path):
     shutil.copytree(exports / "int8", tmp_path / "run[1]")
     with pytest.raises(kquant.KQuantError, match="square brackets"):
         kquant.load(tmp_path / "run[1]")
+
+
+@pytest.mark.parametrize("kind", ["lstm", "shared", "nested"])
+def test_a_stateful_layer_carries_its_state_between_calls(tmp_path, kind):
+    rnn = layers.LSTM(8, stateful=True, return_sequences=True)
+    body = {"lstm": rnn, "shared": lambda x: rnn(rnn(x)), "nested": layers.Bidirectional(rnn)}[kind]
+    inputs = keras.Input((2, 8), batch_size=4)
+    model = keras.Model(inputs, layers.Dense(4)(body(inputs)))
+    x = samples(model, 4)
+    qmodel = quantized(model, x)
+    qmodel.export(tmp_path / "model")
+    loaded, plain = kquant.load(tmp_path / "model"), tf.saved_model.load(tmp_path / "model")
+    expected = [model(x) for _ in range(3)]
+    assert sqnr(expected[0], expected[1]) < 20
+    simulated = [qmodel(x) for _ in expected]
+    assert_close(expected[0], simulated[0], 25)
+    for run in (loaded, plain.serve):
+        assert_close(simulated, [run(x) for _ in expected], 40)
+    with pytest.raises(kquant.KQuantError, match="keeps a state"):
+        qmodel.export(tmp_path / "model.pb")

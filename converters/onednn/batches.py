@@ -81,6 +81,8 @@ def _seems_by_sample(graph: Graph, node: Node) -> bool:
     inputs, outputs = ([graph.tensors[t] for t in side] for side in (node.inputs, node.outputs))
     if all(x.is_static for x in inputs) and not all(y.is_static for y in outputs):
         return False  # A length depends on the values, as when text is padded to the longest.
+    if any(isinstance(x, tf.Variable) for x in getattr(node.op, "resources", ())):
+        return False  # Each row of a batch has a state of its own.
     generator = np.random.default_rng(0)
     parts = [
         [_trial(x, size, loudness, generator) for x in inputs]

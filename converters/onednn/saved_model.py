@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from kquant.converters.ir import table_readers
+from kquant.converters.ir import resource_users
 from kquant.converters.onednn.kernels import require_kernels
 from kquant.converters.onednn.names import argument_names, input_specs, result_names
 from kquant.converters.onednn.serving import Serving
@@ -36,7 +36,7 @@ def write(graph: Graph, interface: Interface, path: Path) -> None:
 
     module = tf.Module()
     module.serve = serve
-    module.captured = [*model.variables, *(node.op.tables for node in table_readers(graph))]
+    module.captured = [*model.variables, *(node.op.resources for node in resource_users(graph))]
     signatures = dict.fromkeys(("serve", "serving_default"), serving_default)
     options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
     tf.saved_model.save(module, str(path), signatures, options)

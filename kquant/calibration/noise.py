@@ -25,8 +25,8 @@ class NoiseMeter:
         return found
 
     def _simulated(self, inputs: list[tf.Tensor]) -> dict[str, tf.Tensor]:
-        values = self._simulation.run(inputs, keep=self._simulation.scored)
-        return {tensor: values[tensor] for tensor in self._simulation.scored}
+        scored = self._simulation.scored
+        return dict(zip(scored, self._simulation.predict(inputs, scored), strict=True))
 
     def sqnr(self) -> float:
         """In dB, with the outputs weighted equally whatever their sizes."""
