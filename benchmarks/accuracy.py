@@ -13,8 +13,8 @@ import peers
 import pretrained
 
 import kquant
-from kquant.config import CALIBRATORS
-from kquant.numerics import sqnr
+from kquant.core.config import CALIBRATORS
+from kquant.core.metrics import sqnr
 
 BATCH = 25
 MODELS = {name.split(".")[0]: name for name in pretrained.NAMES}

@@ -21,7 +21,7 @@ from matplotlib.figure import Figure
 from timing import race
 
 import kquant
-from kquant.numerics import sqnr
+from kquant.core.metrics import sqnr
 
 EVERY_PEER = ("ResNet50", "MobileNetV2", "EfficientNetB0", "MobileNetV3Large")
 CNNS = (*EVERY_PEER, "InceptionV3", "DenseNet121", "Xception", "U-Net")

@@ -1,6 +1,6 @@
 """Turns a simulation into the integer graph: NumPy arrays, and no Keras variables."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -8,53 +8,44 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from kquant import float_ops, ops
+from kquant.backend.calls import AffineCall, Call
 from kquant.converters.ir import Dequantize, IntLinear, Quantize
-from kquant.errors import KQuantError
-from kquant.graph import Graph, Node, Tensor
-from kquant.layers.calls import AffineCall, Call
+from kquant.core import QMID, Graph, KQuantError, Node, QParams, Tensor, ops
 from kquant.layers.group import QuantizedGroup
 from kquant.layers.simulation import Simulation
 from kquant.layers.steps import StepLayer
-from kquant.numerics import MIDDLE_CODE, Grid
-from kquant.planner.chains import Chain
 
 
-def freeze(simulation: Simulation, waive: bool = False) -> Graph:
+def freeze(simulation: Simulation, skip_small: bool = False) -> Graph:
     """Carry out the plan, step by step. Groups arrive with their batch norms folded.
 
     Args:
-        waive: Skip the roundings that the cost rule waives. Only oneDNN exports do.
+        skip_small: Leave out the quantizers that the cost model skips. Only oneDNN exports do.
     """
-    freezer = _Freezer(simulation, waive)
+    freezer = _Freezer(simulation, skip_small)
     for tensor, seen in zip(simulation.graph.inputs, simulation.input_ranges, strict=True):
         declared = freezer.tensors[tensor]
         if seen.has_seen_data and not declared.is_static:
             usual = (declared.shape[0], *map(int, seen.seen_shape.numpy()[1:]))
             freezer.tensors[tensor] = replace(declared, usual_shape=usual)
         freezer.define(tensor, tensor)
-    for step, layer in simulation.steps:
-        if isinstance(layer, QuantizedGroup):
-            freezer.group(layer)
-        elif step.mode == "static" and layer.contents.inputs[0] in freezer.codes:
-            freezer.on_codes(layer.contents.nodes[0])
-        else:
-            freezer.in_float(layer)
+    for layer in simulation.steps:
+        freezer.step(layer)
     outputs = tuple(map(freezer.real, simulation.graph.outputs))
     graph = Graph(tuple(freezer.nodes), freezer.tensors, simulation.graph.inputs, outputs)
     return graph.rewritten({})
 
 
 class _Freezer:
-    """`floats` and `codes` map a traced tensor to its forms in the integer graph."""
+    """`floats` and `quantized` map a traced tensor to its forms in the integer graph."""
 
-    def __init__(self, simulation: Simulation, waive: bool) -> None:
-        self.simulation, self.waive = simulation, waive
+    def __init__(self, simulation: Simulation, skip_small: bool) -> None:
+        self.simulation, self.skip_small = simulation, skip_small
         self.traced = simulation.graph.tensors
         self.tensors = {tensor: self.traced[tensor] for tensor in simulation.graph.inputs}
         self.nodes: list[Node] = []
         self.floats: dict[str, str] = {}
-        self.codes: dict[str, str] = {}
+        self.quantized: dict[str, str] = {}
         self.states: dict[int, tf.Variable] = {}
 
     def add(self, name: str, op: Any, inputs: Sequence[str], *types: Tensor) -> str:
@@ -64,103 +55,118 @@ class _Freezer:
         self.nodes.append(Node(name, op, tuple(inputs), outputs))
         return outputs[0]
 
-    def add_codes(self, name: str, op: Any, inputs: Sequence[str], tensor: str) -> None:
-        """Append the node that makes a traced tensor's codes."""
-        codes = self.codes[tensor] = f"{tensor}_codes"
-        grid = self.simulation.grids.grid(tensor)
-        self.tensors[codes] = Tensor(self.traced[tensor].shape, "uint8", grid)
-        self.nodes.append(Node(name, op, tuple(inputs), (codes,)))
+    def add_quantized(self, name: str, op: Any, inputs: Sequence[str], tensor: str) -> None:
+        """Append the node that writes a traced tensor's quantized form."""
+        output = self.quantized[tensor] = f"{tensor}_quantized"
+        qparams = self.simulation.lookup.qparams(tensor)
+        self.tensors[output] = Tensor(self.traced[tensor].shape, "uint8", qparams)
+        self.nodes.append(Node(name, op, tuple(inputs), (output,)))
 
     def role(self, tensor: str) -> str | None:
         quantizer = self.simulation.quantizers.get(tensor)
-        if quantizer is None:
+        if quantizer is None or quantizer.is_bypassed:
             return None
-        return "observed" if self.waive and quantizer.site.waived else quantizer.site.role
+        return "observed" if self.skip_small and quantizer.spec.skipped else quantizer.spec.role
 
     def real(self, tensor: str) -> str:
         if tensor in self.floats:
             return self.floats[tensor]
-        return self.add("dequantize", Dequantize(), [self.codes[tensor]], self.traced[tensor])
+        return self.add("dequantize", Dequantize(), [self.quantized[tensor]], self.traced[tensor])
 
     def define(self, tensor: str, value: str) -> None:
-        """Record a traced tensor's float value, and quantize it if it is a site."""
+        """Record a traced tensor's float value, and quantize it if it has a quantizer."""
         quantizer = self.simulation.quantizers.get(tensor)
         if self.role(tensor) != "stored":
             self.floats[tensor] = value
-        if quantizer is None:
+        if quantizer is None or self.role(tensor) is None:
             return
-        self.tensors[value] = replace(self.tensors[value], observed=quantizer.grid())
+        self.tensors[value] = replace(self.tensors[value], observed=quantizer.qparams())
         if self.role(tensor) == "observed":
             return
         if quantizer.shift is not None:
             shift = ops.Affine(np.ones(1, np.float32), quantizer.shift)
             value = self.add(quantizer.name, shift, [value], self.traced[tensor])
-        self.add_codes(quantizer.name, Quantize(), [value], tensor)
+        self.add_quantized(quantizer.name, Quantize(), [value], tensor)
 
-    def on_codes(self, node: Node) -> None:
-        inputs = [self.codes[tensor] for tensor in node.inputs]
+    def step(self, layer: StepLayer) -> None:
+        nodes, done = layer.contents.nodes, 0
+        if isinstance(layer, QuantizedGroup):
+            done = 0 if layer.bypassed.numpy() else self.group(layer)
+        elif layer.contents.step.mode == "static" and self.quantized.keys() >= set(layer.inputs):
+            self.carry(nodes[0])
+            done = 1
+        for node, call in zip(nodes[done:], layer.contents.calls[done:], strict=True):
+            self.in_float(node, call)
+
+    def carry(self, node: Node) -> None:
+        inputs = [self.quantized[tensor] for tensor in node.inputs]
         if isinstance(node.op, ops.Identity):
-            self.codes[node.output] = inputs[0]
+            self.quantized[node.output] = inputs[0]
         else:
-            self.add_codes(node.name, node.op, inputs, node.output)
+            self.add_quantized(node.name, node.op, inputs, node.output)
 
-    def in_float(self, layer: StepLayer) -> None:
-        (node,), (call,) = layer.contents.nodes, layer.contents.calls
+    def in_float(self, node: Node, call: Call) -> None:
         inputs = [self.real(tensor) for tensor in node.inputs]
         if isinstance(node.op, ops.Identity):
             self.define(node.output, inputs[0])
             return
-        self.add(node.name, _frozen_op(node.name, call, self.states), inputs, *layer.contents.types)
+        types = (self.traced[tensor] for tensor in node.outputs)
+        self.add(node.name, _frozen_op(node.name, call, self.states), inputs, *types)
         for tensor, value in zip(node.outputs, self.nodes[-1].outputs, strict=True):
             self.define(tensor, value)
 
-    def group(self, group: QuantizedGroup) -> None:
-        chain = Chain.of(group.contents.nodes)
-        name, output, op = chain.head.name, self.traced[chain.output], _int_linear(group)
-        if group.mode == "weights_only":
-            self.define(chain.output, self.add(name, op, [self.real(chain.head.input)], output))
-            return
-        if group.mode == "dynamic":
-            self.define(chain.output, self._dynamic(name, op, chain.head.input, output))
-            return
-        if chain.head.input in self.codes:
-            inputs = [self.codes[tensor] for tensor in group.contents.inputs]
+    def group(self, group: QuantizedGroup) -> int:
+        """Add the int8 kernel, and return how many of the group's nodes it computes."""
+        step, nodes, op = group.contents.step, group.contents.nodes, _int_linear(group)
+        name, (x, *residual), y = nodes[0].name, group.inputs, group.outputs[0]
+        last = nodes[-1].op
+        if group.mode != "static":
+            emit = self._dynamic if group.mode == "dynamic" else self.add
+            self.define(y, emit(name, op, [self.real(x)], self.traced[y]))
+            return len(nodes)
+        if x in self.quantized:
+            inputs = [self.quantized[x]]
         else:
-            inputs = [self.real(chain.head.input)]
-            op = replace(op, input_scale=group.input_fold().numpy())
-        op = replace(
-            op, relu=chain.clip is not None, partial=group.partial and group.partial.grid()
-        )
-        if self.role(chain.output) == "stored":
-            self.add_codes(name, op, inputs, chain.output)
-            return
-        value = self.add(name, op, inputs, output)
-        if chain.clip and chain.clip.name == "relu6":
-            value = self.add(chain.nodes[-1].name, chain.clip, [value], output)
-        self.define(chain.output, value)
+            inputs, op = [self.real(x)], replace(op, input_scale=group.input_fold().numpy())
+        if step.pre_add and group.pre_add:
+            if not (
+                step.residual in self.quantized
+                and self.role(y) == "stored"
+                and self.role(step.pre_add)
+            ):
+                # Kernels only add quantized tensors, and one of these has been kept in float.
+                self.define(step.pre_add, self.add(name, op, inputs, self.traced[y]))
+                return step.nodes.index(step.pre_add) + 1
+            inputs.append(self.quantized[residual[0]])
+            op = replace(op, pre_add=group.pre_add.qparams())
+        op = replace(op, relu=isinstance(last, ops.Activation))
+        if self.role(y) == "stored":
+            self.add_quantized(name, op, inputs, y)
+            return len(nodes)
+        value = self.add(name, op, inputs, self.traced[y])
+        if last == ops.Activation("relu6"):
+            value = self.add(nodes[-1].name, last, [value], self.traced[y])
+        self.define(y, value)
+        return len(nodes)
 
-    def _dynamic(self, name: str, op: IntLinear, tensor: str, output: Tensor) -> str:
-        """Scale each sample to fit a constant grid, and scale the result back."""
-        x, source = self.real(tensor), self.traced[tensor]
-        by_row, bias = op.linear.kind == "dense", op.bias
-        kept = source.shape[:-1] if by_row else source.shape[:1]
-        scale_type = Tensor((*kept, *(1,) * (len(source.shape) - len(kept))))
-
-        def light(function: Callable[..., tf.Tensor]) -> ops.Opaque:
-            return ops.Opaque("dynamic range", True, lambda *values: [function(*values)])
-
-        scale = self.add(name, light(lambda x: float_ops.dynamic_scale(x, by_row)), [x], scale_type)
-        fitted = self.add(name, light(tf.divide), [x, scale], source)
-        grid = Grid.of(np.ones(source.channels), MIDDLE_CODE)
-        codes = self.add(name, Quantize(), [fitted], Tensor(source.shape, "uint8", grid))
-        sums = self.add(name, replace(op, bias=np.zeros_like(bias)), [codes], output)
-        return self.add(name, light(lambda y, scale: y * scale + bias), [sums, scale], output)
+    def _dynamic(self, name: str, op: IntLinear, inputs: Sequence[str], output: Tensor) -> str:
+        """y = linear(quantize(x / scale)) * scale + bias"""
+        shape, by_row = self.tensors[inputs[0]].shape, op.linear.kind == "dense"
+        kept = shape[:-1] if by_row else shape[:1]
+        scale_type = Tensor((*kept, *(1,) * (len(shape) - len(kept))))
+        scale = self.add(name, ops.DynamicScale(by_row), inputs, scale_type)
+        x = self.add(name, ops.Divide(), [*inputs, scale], Tensor(shape))
+        qparams = QParams.of(np.ones(shape[-1] or 1), QMID)
+        x = self.add(name, Quantize(is_dynamic=True), [x], Tensor(shape, "uint8", qparams))
+        y = self.add(name, replace(op, bias=np.zeros_like(op.bias), is_dynamic=True), [x], output)
+        y = self.add(name, ops.Multiply(), [y, scale], output)
+        return self.add(name, ops.Affine(np.ones(1, np.float32), op.bias), [y], output)
 
 
 def _int_linear(group: QuantizedGroup) -> IntLinear:
-    codes, scale, bias = (value.numpy() for value in group.integer_form())
-    _check_finite(group.contents.nodes[0].name, codes, scale, bias)
-    return IntLinear.of(group.linear.op, codes, scale, bias)
+    qvalues, scale, bias = (value.numpy() for value in group.integer_form())
+    _check_finite(group.contents.nodes[0].name, qvalues, scale, bias)
+    return IntLinear.of(group.linear.op, qvalues, scale, bias)
 
 
 def _frozen_op(name: str, call: Call, copies: dict[int, tf.Variable]) -> Any:
@@ -187,7 +193,7 @@ def _frozen_op(name: str, call: Call, copies: dict[int, tf.Variable]) -> Any:
             variable.assign(scope.get_current_value(state))
         return outputs
 
-    op = call.op if isinstance(call.op, ops.Opaque) else ops.Opaque("kept in float")
+    op = call.op if isinstance(call.op, ops.FloatFallback) else ops.FloatFallback("kept in float")
     return replace(op, function=function, has_weights=bool(weights), resources=(*tables, *carried))
 
 

@@ -5,53 +5,34 @@ from typing import TYPE_CHECKING, Any
 
 from wrapt import register_post_import_hook
 
-from kquant.config import Config, Rule
-from kquant.errors import KQuantError
+from kquant.core import Config, KQuantError, Rule
 
 if TYPE_CHECKING:
     from kquant import callbacks, layers
-    from kquant.bridge.tfmot import from_tfmot
-    from kquant.calibration import calibrate
     from kquant.diagnosis import autotune, compare
-    from kquant.exporting import export
-    from kquant.loading import load
-    from kquant.model import QuantizedModel
-    from kquant.reports import summary
-    from kquant.wrapping import quantize_model, to_float
+    from kquant.model.api import calibrate, export, summary
+    from kquant.model.model import QuantizedModel
+    from kquant.model.tfmot import from_tfmot
+    from kquant.model.wrapping import quantize_model, to_float
+    from kquant.runtime.loading import load
 
-__version__ = "0.3.0"
-
-__all__ = [
-    "Config",
-    "KQuantError",
-    "QuantizedModel",
-    "Rule",
-    "autotune",
-    "calibrate",
-    "callbacks",
-    "compare",
-    "export",
-    "from_tfmot",
-    "layers",
-    "load",
-    "quantize_model",
-    "summary",
-    "to_float",
-]
+__version__ = "0.4.0"
 
 # TensorFlow takes seconds to import, so these names load on first use.
 _HOMES = {
-    "QuantizedModel": "model",
+    "QuantizedModel": "model.model",
     "autotune": "diagnosis",
-    "calibrate": "calibration",
+    "calibrate": "model.api",
     "compare": "diagnosis",
-    "export": "exporting",
-    "from_tfmot": "bridge.tfmot",
-    "load": "loading",
-    "quantize_model": "wrapping",
-    "summary": "reports",
-    "to_float": "wrapping",
+    "export": "model.api",
+    "from_tfmot": "model.tfmot",
+    "load": "runtime.loading",
+    "quantize_model": "model.wrapping",
+    "summary": "model.api",
+    "to_float": "model.wrapping",
 }
+
+__all__ = ["Config", "KQuantError", "Rule", "callbacks", "layers", *_HOMES]
 
 
 def __getattr__(name: str) -> Any:
@@ -80,13 +61,13 @@ def _register_with(keras: Any) -> None:
         "QuantizedModel": "kquant",  # An `.h5` file names its model by the bare class name.
         "kquant>FakeQuantize": "kquant.layers",
         "kquant>Annotate": "kquant.layers",
-        "kquant>KeepStructure": "kquant.bridge.structure",
+        "kquant>KeepStructure": "kquant.importers.structure",
     }
     for key, home in homes.items():
         keras.saving.get_custom_objects().setdefault(key, loader(key.removeprefix("kquant>"), home))
 
     def keras2_hard_sigmoid(x: Any) -> Any:
-        return import_module("kquant.bridge.keras2_layers").keras2_hard_sigmoid(x)
+        return import_module("kquant.importers.keras2_layers").keras2_hard_sigmoid(x)
 
     keras.saving.register_keras_serializable("kquant")(keras2_hard_sigmoid)
 

@@ -4,8 +4,7 @@ from typing import Any
 
 import keras
 
-from kquant.config import Rule
-from kquant.errors import KQuantError
+from kquant.core import KQuantError, Rule
 
 
 @keras.saving.register_keras_serializable("kquant")

@@ -5,48 +5,50 @@ from typing import Any
 
 import tensorflow as tf
 
-from kquant import float_ops, ops
-from kquant.layers.batch_norm import BatchNormCall
-from kquant.layers.calls import AffineCall, Call, LinearCall
-from kquant.layers.fake_quantize import FakeQuantize
-from kquant.layers.grids import Grids
-from kquant.layers.rounding import round_through
+from kquant.backend import float_ops
+from kquant.backend.batch_norm import BatchNormCall
+from kquant.backend.calls import AffineCall, Call, LinearCall
+from kquant.core import ops
+from kquant.layers.quantizers.activations import FakeQuantize
+from kquant.layers.quantizers.lookup import QParamsLookup
+from kquant.layers.quantizers.rounding import round_through
+from kquant.layers.quantizers.weights import WeightQuantizer
 from kquant.layers.state import is_set
 from kquant.layers.steps import Contents, StepLayer
-from kquant.layers.weights import WeightQuantizer
 
 
 class QuantizedGroup(StepLayer):
     """A conv, dense or embedding layer and the layers fused onto it.
 
-    It takes the input and, if the group adds a residual, the summand. The quantizer of its
+    It takes the input and, if the group adds a residual, the residual. The quantizer of its
     output is the next layer.
 
     Symmetric rounding by output channel commutes with batch-norm folding. So the raw kernel is
-    quantized, and its codes are the same whether the batch norm runs after it or is folded in.
+    quantized, and its integers are the same whether the batch norm runs after it or is folded in.
 
     Attributes:
         correction: What calibration adds to the bias to remove the mean error.
-        partial: The quantizer of the conv's result before the residual is added.
+        bypassed: Set if calibration has revised the plan, and keeps this layer in float.
+        pre_add: The quantizer of the conv's result before the residual is added.
     """
 
     def __init__(
         self,
         contents: Contents,
-        mode: str,
         weight_quantizer: WeightQuantizer,
-        grids: Grids,
-        partial: FakeQuantize | None,
+        lookup: QParamsLookup,
+        pre_add: FakeQuantize | None,
         saturates: bool,
         **kwargs: Any,
     ) -> None:
         super().__init__(contents, **kwargs)
-        self.mode = mode
+        self.mode = contents.step.mode
         self.weight_quantizer = weight_quantizer
-        self.grids = grids
-        self.partial = partial
+        self.lookup = lookup
+        self.pre_add = pre_add
         self.saturates = saturates
         self.correction = self.add_state("correction", self.linear.op.kernel_shape[-1:])
+        self.bypassed = self.add_state("bypassed")
 
     @property
     def linear(self) -> LinearCall:
@@ -59,10 +61,12 @@ class QuantizedGroup(StepLayer):
         return [call for call in self.contents.calls if isinstance(call, AffineCall)]
 
     def input_fold(self) -> tf.Tensor:
-        """The input's scales, laid over the kernel: integer weights multiply codes."""
+        """The input's scales, laid over the kernel: integer weights multiply integers."""
         if self.mode != "static":
             return tf.ones(1)
-        return float_ops.over_kernel(self.linear.op, self.grids.scale(self.contents.nodes[0].input))
+        return float_ops.over_kernel(
+            self.linear.op, self.lookup.scale(self.contents.nodes[0].input)
+        )
 
     def fold(self) -> tf.Tensor:
         """What the kernel is multiplied by before it is rounded."""
@@ -73,12 +77,13 @@ class QuantizedGroup(StepLayer):
     def kernel(self, training: Any = False) -> tf.Tensor:
         """The kernel as rounded, in the float kernel's units."""
         learns = float(self.linear.layer.trainable)
-        return self.weight_quantizer.simulate(self.linear.kernel(), self.fold(), training, learns)
+        kernel, bypassed = self.linear.kernel(), is_set(self.bypassed)
+        return self.weight_quantizer.simulate(kernel, self.fold(), training, learns, bypassed)
 
     def raw_bias(self, kernel: tf.Tensor) -> tf.Tensor:
         """The bias before any folding."""
-        bias = self.linear.bias() + self.correction
-        shift = self.grids.shift(self.contents.nodes[0].input) if self.mode == "static" else None
+        bias = self.linear.bias() + self.correction * (1 - self.bypassed)
+        shift = self.lookup.shift(self.contents.nodes[0].input) if self.mode == "static" else None
         if shift is None or self.linear.op.kind == "transposed":
             return bias
         shifted = kernel * float_ops.over_kernel(self.linear.op, shift)
@@ -86,11 +91,11 @@ class QuantizedGroup(StepLayer):
 
     def integer_form(self) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
         """Integer weights, and the scale and bias that turn their sums into real values."""
-        codes, step = self.weight_quantizer.codes(self.linear.kernel(), self.fold())
+        qvalues, unit = self.weight_quantizer.qvalues(self.linear.kernel(), self.fold())
         scale, offset = _composed(self.affines)
-        bias = self.raw_bias(codes * step * tf.math.reciprocal_no_nan(self.fold()))
-        step = step * scale if self.weight_quantizer.per_channel else step
-        return codes, step * tf.ones_like(bias), bias * scale + offset
+        bias = self.raw_bias(qvalues * unit * tf.math.reciprocal_no_nan(self.fold()))
+        unit = unit * scale if self.weight_quantizer.per_channel else unit
+        return qvalues, unit * tf.ones_like(bias), bias * scale + offset
 
     def call(self, inputs: list[tf.Tensor], training: bool | None = None) -> list[tf.Tensor]:
         return [self.finish(self.project(inputs[0], training), inputs[1:], training)]
@@ -102,7 +107,7 @@ class QuantizedGroup(StepLayer):
         """The linear layer and the affine layers after it."""
         if self.mode == "dynamic":
             scale = self.dynamic_scale(x)
-            x = round_through(x / scale) * scale
+            x = tf.where(is_set(self.bypassed), x, round_through(x / scale) * scale)
         kernel = self.kernel(training)
         if self.linear.op.kind == "embedding":
             return self.linear.apply(x, kernel, training)
@@ -120,14 +125,14 @@ class QuantizedGroup(StepLayer):
         y = norm.train(frozen, y, lambda: tf.nn.bias_add(y, bias * norm_scale + norm_offset), bias)
         return _run(affines[at + 1 :], y, training)
 
-    def finish(self, y: tf.Tensor, summand: Sequence[tf.Tensor], training: Any) -> tf.Tensor:
+    def finish(self, y: tf.Tensor, residual: Sequence[tf.Tensor], training: Any) -> tf.Tensor:
         """Dropout, the residual add and the relu."""
         for call in self.contents.calls[1 + len(self.affines) :]:
-            if isinstance(call.op, ops.Add) and self.partial is not None:
-                y = self.partial(y, training=training)
+            if isinstance(call.op, ops.Add) and self.pre_add is not None:
+                y = self.pre_add(y, training=training)
                 if self.linear.op.kind == "depthwise":  # Or Grappler fuses the add, and fails.
                     y = tf.ensure_shape(y, y.shape)
-                y += summand[0]
+                y += residual[0]
             elif not (isinstance(call.op, ops.Activation) and self.saturates):
                 y = _run([call], y, training)
         return y

@@ -5,8 +5,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from kquant.layers import ranges
-from kquant.layers.state import StatefulLayer, widest_of_replicas
+from kquant.backend.distribute import widest_of_replicas
+from kquant.layers.quantizers import ranges
+from kquant.layers.state import StatefulLayer
 
 
 class CalibrationRecord(StatefulLayer):

@@ -2,24 +2,22 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import keras
 import tensorflow as tf
 
-from kquant import ops
-from kquant.config import Config
-from kquant.graph import Graph, Node
-from kquant.layers.calls import Call
-from kquant.layers.fake_quantize import MEASURED, FakeQuantize, Family
-from kquant.layers.grids import Grids
+from kquant.backend.trace import Trace
+from kquant.core import Config, Graph, Plan, ops
+from kquant.core.graph import execute
 from kquant.layers.group import QuantizedGroup
+from kquant.layers.quantizers.activations import MEASURED, FakeQuantize, SharedScaleGroup
+from kquant.layers.quantizers.lookup import QParamsLookup
+from kquant.layers.quantizers.weights import WeightQuantizer
 from kquant.layers.records import CalibrationRecord, InputRange
-from kquant.layers.steps import AveragePoolOnCodes, Contents, StepLayer
-from kquant.layers.weights import WeightQuantizer
-from kquant.plan import Plan, Step
-from kquant.planner.chains import Chain
+from kquant.layers.state import StatefulLayer
+from kquant.layers.steps import Contents, QuantizedAveragePool, StepLayer
 
 RunStep = Callable[[StepLayer, list[Any]], Sequence[Any]]
 
@@ -28,47 +26,76 @@ class Simulation:
     """The inside of a quantize-aware model.
 
     Attributes:
-        steps: Each step of the plan, with its layer.
-        quantizers: The quantizer of each site, by tensor.
+        steps: The layer of each step of the plan.
+        quantizers: The activation quantizers, by tensor.
         scored: The tensors whose noise counts: the outputs, but logits for probabilities.
     """
 
-    def __init__(
-        self,
-        graph: Graph,
-        calls: Mapping[Node, Call],
-        plan: Plan,
-        config: Config,
-        input_names: Sequence[str],
-    ) -> None:
-        self.graph, self.calls, self.plan, self.config = graph, calls, plan, config
+    def __init__(self, trace: Trace, plan: Plan, config: Config) -> None:
+        self.trace, self.plan, self.config = trace, plan, config
+        self.graph, self.interface = trace.graph, trace.interface
+        input_names = [spec.name for spec in self.interface.inputs]
         self._names = Counter(input_names)
         self.quantizers: dict[str, FakeQuantize] = {}
-        self.grids = Grids(graph, self.quantizers)
+        self.lookup = QParamsLookup(self.graph, self.quantizers)
         self.input_ranges = [InputRange(name=self._unique(f"{n}_range")) for n in input_names]
-        for layer, tensor in zip(self.input_ranges, graph.inputs, strict=True):
-            layer.build(graph.tensors[tensor].shape)
-        self.scored = tuple(dict.fromkeys(_before_decision(graph, y) for y in graph.outputs))
+        for layer, spec in zip(self.input_ranges, self.interface.inputs, strict=True):
+            layer.build(spec.shape)
+        self.scored = tuple(
+            dict.fromkeys(_before_decision(self.graph, y) for y in self.graph.outputs)
+        )
         self.record = CalibrationRecord(name="calibration")
-        self._build_quantizers(dict(zip(graph.inputs, input_names, strict=True)))
-        self.steps = [(step, self._build_step(step)) for step in plan.steps]
+        self._build_quantizers(dict(zip(self.graph.inputs, input_names, strict=True)))
+        self.steps = [self._build_step(Contents(step, trace)) for step in plan.steps]
 
     @property
     def groups(self) -> list[QuantizedGroup]:
-        return [layer for _, layer in self.steps if isinstance(layer, QuantizedGroup)]
+        return [layer for layer in self.steps if isinstance(layer, QuantizedGroup)]
 
     @property
-    def evidence(self) -> float:
-        """Where the least founded range came from: `UNSET`, `ASSUMED` or `MEASURED`."""
-        return min((q.evidence.numpy() for q in self.quantizers.values()), default=MEASURED)
+    def calibration_state(self) -> float:
+        """That of the least calibrated quantizer: `UNSET`, `ASSUMED` or `MEASURED`."""
+        return min(
+            (q.calibration_state.numpy() for q in self.quantizers.values()), default=MEASURED
+        )
 
     @property
-    def variables(self) -> list[keras.Variable]:
-        """All that calibration decides: every variable but those of the original layers."""
-        layers = [self.record, *self.input_ranges, *self.quantizers.values()]
-        layers += [group.weight_quantizer for group in self.groups]
-        own = [variable for layer in layers for variable in layer.weights]
-        return own + [group.correction for group in self.groups]
+    def variables(self) -> dict[str, keras.Variable]:
+        """Every variable but those of the float model, by the key that files store it under."""
+        owners: dict[str, StatefulLayer] = {"calibration": self.record}
+        owners |= dict(
+            zip((f"{x}|input" for x in self.graph.inputs), self.input_ranges, strict=True)
+        )
+        owners |= {f"{tensor}|activations": layer for tensor, layer in self.quantizers.items()}
+        owners |= {f"{layer.contents.step.nodes[0]}|step": layer for layer in self.steps}
+        owners |= {f"{g.contents.step.nodes[0]}|weights": g.weight_quantizer for g in self.groups}
+        return {
+            f"{key}|{v.name}": v for key, owner in owners.items() for v in owner.state.variables
+        }
+
+    def keep_in_float(
+        self, tensors: Collection[str], groups: Collection[QuantizedGroup] = ()
+    ) -> None:
+        """Revise the plan: bypass these quantizers and groups, and no others.
+
+        A group whose input is no longer quantized computes in float too. The revision is held in
+        variables, so every kind of checkpoint keeps it, and compiled steps follow it.
+        """
+        for tensor, quantizer in self.quantizers.items():
+            assert quantizer.bypassed is not None
+            quantizer.bypassed.assign(float(tensor in tensors))
+        for group in self.groups:
+            sources = self.lookup.sources(group.inputs[0]) if group.mode == "static" else []
+            reads_float = any(source.spec.tensor in tensors for source in sources)
+            group.bypassed.assign(float(reads_float or group in groups))
+
+    def is_bypassed(self, layer: StepLayer) -> bool:
+        """Whether a step that the plan has in int8 has been revised to float."""
+        if isinstance(layer, QuantizedGroup):
+            return bool(layer.bypassed.numpy())
+        return layer.contents.step.mode == "static" and bool(
+            self.lookup.is_bypassed(layer.outputs[0])
+        )
 
     def _unique(self, name: str) -> str:
         name = re.sub(r"[^\w.-]", "_", name.replace("/", "."), flags=re.ASCII)  # A scope name.
@@ -77,41 +104,37 @@ class Simulation:
         return name if self._names[name] == 1 else self._unique(f"{name}_{self._names[name]}")
 
     def _build_quantizers(self, input_names: Mapping[str, str]) -> None:
-        for site in self.plan.sites:
-            producer = self.graph.producer(site.tensor)
-            name = producer.name if producer else input_names[site.tensor]
-            quantizer = self.quantizers[site.tensor] = FakeQuantize(
+        for spec in self.plan.quantizers:
+            producer = self.graph.producer(spec.tensor)
+            name = producer.name if producer else input_names[spec.tensor]
+            quantizer = self.quantizers[spec.tensor] = FakeQuantize(
                 learn_step=self.config.learn_steps,
-                site=site,
-                family=self.quantizers[site.follows].family if site.follows else Family(),
+                spec=spec,
+                scale_group=self.quantizers[spec.follows].scale_group
+                if spec.follows
+                else SharedScaleGroup(),
                 name=self._unique(f"{name}_quantizer"),
             )
-            quantizer.build(self.graph.tensors[site.tensor].shape)
+            quantizer.build(self.graph.tensors[spec.tensor].shape)
 
-    def _build_step(self, step: Step) -> StepLayer:
-        nodes = tuple(self.graph.nodes[index] for index in step.nodes)
-        types = [self.graph.tensors[tensor] for tensor in nodes[-1].outputs]
-        contents = Contents(nodes, [self.calls[node] for node in nodes], types)
-        op, name = nodes[0].op, self._unique(nodes[-1].name)
+    def _build_step(self, contents: Contents) -> StepLayer:
+        step, op, name = contents.step, contents.nodes[0].op, self._unique(contents.nodes[-1].name)
         if isinstance(op, ops.Pool) and op.kind == "average" and step.mode == "static":
-            return AveragePoolOnCodes(contents, self.grids, name=name)
+            return QuantizedAveragePool(contents, self.lookup, name=name)
         if not isinstance(op, ops.Linear) or step.mode == "float":
             return StepLayer(contents, name=name)
-        chain = Chain.of(nodes)
         weights = WeightQuantizer(
             op.kernel_shape,
             step.weight_bits,
             step.per_channel,
-            has_nudges=self.config.compensated_rounding and step.mode == "static",
+            uses_gptq=self.config.compensated_rounding and step.mode == "static",
             learn_step=self.config.learn_steps,
             name="weight_quantizer",
         )
-        partial = self.quantizers[chain.partial] if chain.partial else None
-        output = self.quantizers.get(chain.output)
-        saturates = output is not None and output.site.role == "stored" and output.site.rounds
-        return QuantizedGroup(
-            contents, step.mode, weights, self.grids, partial, saturates, name=name
-        )
+        pre_add = self.quantizers[step.pre_add] if step.pre_add else None
+        output = self.quantizers.get(contents.outputs[0])
+        saturates = output is not None and output.spec.role == "stored" and output.spec.rounds
+        return QuantizedGroup(contents, weights, self.lookup, pre_add, saturates, name=name)
 
     def run(
         self,
@@ -125,52 +148,21 @@ class Simulation:
 
         The two hooks let calibration and diagnosis watch or replace any part.
         """
-        real: dict[str, Any] = {}
-        rounded: dict[str, Any] = {}
 
-        def define(tensor: str, value: Any) -> None:
+        def forms(tensor: str, value: Any) -> tuple[Any, Any]:
+            """The tensor as float steps see it, and as int8 steps do."""
             quantizer = self.quantizers.get(tensor)
-            rounded[tensor] = quantize(quantizer, value) if quantizer else value
-            is_shared = quantizer is not None and quantizer.site.role == "shared"
-            real[tensor] = value if is_shared else rounded[tensor]
+            rounded = quantize(quantizer, value) if quantizer else value
+            return value if quantizer and quantizer.spec.role == "shared" else rounded, rounded
 
-        for tensor, watch, value in zip(self.graph.inputs, self.input_ranges, inputs, strict=True):
-            define(tensor, watch(value))
-        unread = Counter(tensor for _, layer in self.steps for tensor in layer.contents.inputs)
-        for step, layer in self.steps:
-            source = rounded if step.mode == "static" else real
-            results = run_step(layer, [source[tensor] for tensor in layer.contents.inputs])
-            for tensor, value in zip(layer.contents.outputs, results, strict=True):
-                define(tensor, value)
-            for tensor in layer.contents.inputs:
-                unread[tensor] -= 1
-                if not (unread[tensor] or tensor in keep or tensor in self.graph.outputs):
-                    del real[tensor], rounded[tensor]
-        return real
+        def run_layer(layer: StepLayer, values: list[tuple[Any, Any]]) -> Iterable[tuple[Any, Any]]:
+            is_int8 = layer.contents.step.mode == "static"
+            return map(forms, layer.outputs, run_step(layer, [both[is_int8] for both in values]))
 
-    def run_float(
-        self,
-        inputs: Sequence[tf.Tensor],
-        watched: Collection[str] = (),
-        watch: Callable[[str, tf.Tensor], None] = lambda tensor, value: None,
-    ) -> list[tf.Tensor]:
-        """The outputs of the original model at inference. `watch` sees each `watched` tensor."""
-        graph, values = self.graph, {}
-
-        def define(tensors: Sequence[str], results: Sequence[tf.Tensor]) -> None:
-            for tensor, value in zip(tensors, results, strict=True):
-                values[tensor] = value
-                if tensor in watched:
-                    watch(tensor, value)
-
-        with keras.StatelessScope():  # Keeps added losses off the layers.
-            define(graph.inputs, inputs)
-            for node in graph.nodes:
-                define(node.outputs, self.calls[node]([values[tensor] for tensor in node.inputs]))
-                for tensor in set(node.inputs).difference(graph.outputs):
-                    if graph.readers(tensor)[-1] is node:
-                        del values[tensor]
-        return [values[tensor] for tensor in graph.outputs]
+        watched = zip(self.graph.inputs, self.input_ranges, inputs, strict=True)
+        fed = {tensor: forms(tensor, watch(x)) for tensor, watch, x in watched}
+        values = execute(self.steps, fed, run_layer, {*keep, *self.graph.outputs})
+        return {tensor: real for tensor, (real, _) in values.items()}
 
     def predict(
         self, inputs: Sequence[tf.Tensor], tensors: Sequence[str] = (), **hooks: Any
@@ -183,10 +175,8 @@ class Simulation:
 
 def _before_decision(graph: Graph, tensor: str) -> str:
     """Step back over a softmax or an argmax, which hide most of an error and magnify the rest."""
-    while node := graph.producer(tensor, ops.Opaque):
-        if graph.tensors[tensor].dtype == "float32" and not node.op.reason.lower().endswith(
-            "softmax"
-        ):
+    while node := graph.producer(tensor, ops.FloatFallback):
+        if graph.tensors[tensor].dtype == "float32" and node.op.kind != "softmax":
             break
         tensor = node.input
     return tensor

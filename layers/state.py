@@ -1,5 +1,6 @@
-"""Variables that calibration and training decide, and how replicas agree on them."""
+"""Layers that hold the variables which calibration and training decide."""
 
+from types import SimpleNamespace
 from typing import Any
 
 import keras
@@ -11,30 +12,29 @@ class StatefulLayer(keras.Layer):
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**{**kwargs, "dtype": "float32", "autocast": False})
+        self.state = SimpleNamespace(variables=[])  # Its own, out of Keras's sight.
 
     def add_state(
-        self, name: str, shape: tuple[int, ...] = (), value: float = 0.0, dtype: str = "float32"
+        self,
+        name: str,
+        shape: tuple[int, ...] = (),
+        value: float = 0.0,
+        dtype: str = "float32",
+        trainable: bool = False,
     ) -> keras.Variable:
-        """A variable that no optimizer touches. Checkpoints restore variables, never configs."""
+        """A variable for what calibration or training decides: checkpoints restore nothing else.
+
+        Files store it under `name`. One that lacks it loads as zero, so a new variable's zero
+        must stand for how kquant behaved without it.
+        """
         initializer = keras.initializers.Constant(value) if value else "zeros"
         # Replicas compute equal values, so each may write its own copy with no exchange.
-        return self.add_weight(
-            shape, initializer, dtype, trainable=False, aggregation="none", name=name
+        variable = self.add_weight(
+            shape, initializer, dtype, trainable=trainable, aggregation="none", name=name
         )
+        self.state.variables.append(variable)
+        return variable
 
 
 def is_set(flag: keras.Variable) -> tf.Tensor:
     return tf.convert_to_tensor(flag) > 0
-
-
-def is_replicated() -> bool:
-    context = tf.distribute.get_replica_context()
-    return context is not None and context.num_replicas_in_sync > 1
-
-
-def widest_of_replicas(ranges: tf.Tensor) -> tf.Tensor:
-    """The lowest lows and highest highs that any replica saw."""
-    if not is_replicated():
-        return ranges
-    every = tf.distribute.get_replica_context().all_gather(ranges[None], axis=0)
-    return tf.stack([tf.reduce_min(every[:, 0], 0), tf.reduce_max(every[:, 1], 0)])

@@ -6,23 +6,26 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from kquant.graph import Node, Tensor
-from kquant.layers.batch_norm import BatchNormCall
-from kquant.layers.calls import Call
-from kquant.layers.grids import Grids
-from kquant.layers.rounding import round_through
+from kquant.backend.batch_norm import BatchNormCall
+from kquant.backend.trace import Trace
+from kquant.core import Step
+from kquant.core.graph import execute
+from kquant.layers.quantizers.activations import UNCALIBRATED_SCALE
+from kquant.layers.quantizers.lookup import QParamsLookup
+from kquant.layers.quantizers.rounding import round_through
 from kquant.layers.state import StatefulLayer, is_set
-from kquant.planner.chains import Chain
 
 
 class Contents:
     """A step's nodes and calls, in an object that Keras neither tracks nor saves."""
 
-    def __init__(self, nodes: Sequence[Node], calls: Sequence[Call], types: Sequence[Tensor]):
-        self.nodes, self.calls, self.types = tuple(nodes), tuple(calls), tuple(types)
-        summand = Chain.of(self.nodes).summand
-        self.inputs = (*self.nodes[0].inputs, *([summand] if summand else []))
+    def __init__(self, step: Step, trace: Trace) -> None:
+        graph, self.step = trace.graph, step
+        self.nodes = tuple(filter(None, map(graph.producer, step.nodes)))
+        self.calls = tuple(trace.calls[node] for node in self.nodes)
+        self.inputs = (*self.nodes[0].inputs, *([step.residual] if step.residual else []))
         self.outputs = self.nodes[-1].outputs
+        self.types = [graph.tensors[tensor] for tensor in self.outputs]
 
 
 class StepLayer(StatefulLayer):
@@ -42,6 +45,21 @@ class StepLayer(StatefulLayer):
         self.supports_masking = True
         self.built = True
 
+    @property
+    def inputs(self) -> tuple[str, ...]:
+        return self.contents.inputs
+
+    @property
+    def outputs(self) -> tuple[str, ...]:
+        return self.contents.outputs
+
+    def in_float(self, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+        """The step as the float model runs it."""
+        calls = dict(zip(self.contents.nodes, self.contents.calls, strict=True))
+        fed = dict(zip(self.inputs, inputs, strict=True))
+        values = execute(list(calls), fed, lambda node, x: calls[node](x), self.outputs)
+        return [values[tensor] for tensor in self.outputs]
+
     def call(self, inputs: list[tf.Tensor], training: bool | None = None) -> list[tf.Tensor]:
         (call,) = self.contents.calls
         if isinstance(call, BatchNormCall) and call.is_live(training):
@@ -56,16 +74,17 @@ class StepLayer(StatefulLayer):
         return [keras.KerasTensor(tensor.shape, tensor.dtype) for tensor in self.contents.types]
 
 
-class AveragePoolOnCodes(StepLayer):
-    """Average pooling whose result is rounded to its input's grid."""
+class QuantizedAveragePool(StepLayer):
+    """Average pooling whose result is rounded with its input's qparams."""
 
-    def __init__(self, contents: Contents, grids: Grids, **kwargs: Any) -> None:
+    def __init__(self, contents: Contents, lookup: QParamsLookup, **kwargs: Any) -> None:
         super().__init__(contents, **kwargs)
-        self.grids = grids
+        self.lookup = lookup
 
     def call(self, inputs: list[tf.Tensor], training: bool | None = None) -> list[tf.Tensor]:
         tensor = self.contents.nodes[0].input
-        scale, zero_point = self.grids.scale(tensor), self.grids.zero_point(tensor)
-        # Means of a few codes often tie, so they are taken of exact integers.
+        scale, zero_point = self.lookup.scale(tensor), self.lookup.zero_point(tensor)
+        scale = tf.where(self.lookup.is_bypassed(tensor), UNCALIBRATED_SCALE, scale)
+        # Means of a few integers often tie, so they must be taken exactly.
         (mean,) = self.contents.calls[0]([round_through(inputs[0] / scale) + zero_point])
         return [(round_through(mean) - zero_point) * scale]

@@ -1,16 +1,31 @@
-"""Imports run one way, private APIs stay in their files, and the wheel holds the package."""
+"""The layout shows the design: imports run one way, folders stay small, and the wheel is whole."""
 
 import ast
+import graphlib
 import shutil
 import subprocess
 import sys
 import zipfile
+from collections import Counter
 
 from support import ROOT, run_python
 
-CORE = {"config", "errors", "graph", "interface", "numerics", "ops", "plan", "planner", "targets"}
-TENSORFLOW_LEVEL = {"compiling", "float_ops", "keras_internals"}
-EMITTERS = {"litert", "onednn", "onnx"}
+LEVELS = (
+    ("core",),
+    ("planner", "backend", "runtime"),
+    ("layers",),
+    ("tracing", "importers", "calibration", "converters"),
+    ("exporting",),
+    ("model",),
+    ("callbacks", "diagnosis"),
+    ("__init__",),
+    ("cli",),
+    ("__main__",),
+)
+"""A folder imports only those of earlier levels. docs/architecture.md has the same table."""
+
+LEVEL = {folder: level for level, folders in enumerate(LEVELS) for folder in folders}
+EMITTERS = {"litert", "onnx", "tensorflow"}
 PRIVATE_PACKAGES = {("keras", "src"), ("tensorflow", "python")}
 
 
@@ -35,22 +50,48 @@ def imports(tree):
             yield from ((*node.module.split("."), alias.name) for alias in node.names)
 
 
-def may_import(module, name):
-    if name[0] != "kquant":
-        return module[0] not in CORE or name[0] in {"numpy", *sys.stdlib_module_names}
-    if module[0] in CORE | TENSORFLOW_LEVEL:
-        return name[1] in CORE
-    if module[0] not in ("layers", "converters") or name[1] in CORE | TENSORFLOW_LEVEL:
-        return True
-    if module[0] == name[1] == "converters":
-        return name[2] not in EMITTERS or name[2] == module[1]
-    return name[1] == "layers" and (module[0] == "layers" or module[1] == "freeze")
+def module_of(name):
+    """The module that an imported name of ours comes from."""
+    path = name[1:]
+    candidates = (path, (*path, "__init__"), path[:-1], (*path[:-1], "__init__"))
+    return next(candidate for candidate in candidates if candidate in MODULES)
+
+
+IMPORTS = {
+    module: {module_of(name) for name in imports(tree) if name[0] == "kquant"} - {module}
+    for module, tree in MODULES.items()
+}
+
+
+def may_import(module, other):
+    if module[0] == other[0] == "converters":
+        return other[1] not in EMITTERS or other[1] == module[1]
+    if (module[0], other[0]) == ("converters", "layers"):
+        return module[1] == "freeze"
+    return module[0] == other[0] or LEVEL[other[0]] < LEVEL[module[0]]
 
 
 def test_imports_run_one_way():
-    edges = [(module, name) for module, tree in MODULES.items() for name in imports(tree)]
-    assert {module[0] for module, _ in edges} >= CORE - {"errors"} | {"layers", "converters"}
+    edges = [(module, other) for module, others in IMPORTS.items() for other in others]
+    assert {module[0] for module in MODULES} == LEVEL.keys()
     assert [edge for edge in edges if not may_import(*edge)] == []
+
+
+def test_imports_have_no_cycle():
+    assert len(list(graphlib.TopologicalSorter(IMPORTS).static_order())) == len(MODULES)
+
+
+def test_the_core_and_the_planner_need_no_tensorflow():
+    trees = (tree for module, tree in MODULES.items() if module[0] in ("core", "planner"))
+    packages = {name[0] for tree in trees for name in imports(tree)} - sys.stdlib_module_names
+    assert packages == {"kquant", "numpy", "optree", "rich"}
+
+
+def test_folders_stay_small():
+    tests = [file.relative_to(ROOT).parts for file in (ROOT / "tests").rglob("*.py")]
+    sizes = Counter(path[:-1] for path in (*MODULES, *tests) if not path[-1].startswith("__"))
+    assert max(sizes[()], sizes["tests",]) <= 6
+    assert max(sizes.values()) <= 13
 
 
 def test_private_apis_stay_in_their_files():
@@ -62,10 +103,10 @@ def test_private_apis_stay_in_their_files():
         module
         for module, tree in MODULES.items()
         if any(name[:2] in PRIVATE_PACKAGES for name in imports(tree))
-        # The bridge reads Keras 2 models, which are no longer changing.
-        or (module[0] != "bridge" and any(map(is_private, ast.walk(tree))))
+        # The importers read Keras 2 models, which are no longer changing.
+        or (module[0] != "importers" and any(map(is_private, ast.walk(tree))))
     }
-    assert users == {("keras_internals",), ("copying",), ("converters", "onednn", "session")}
+    assert users == {("backend", "keras_internals"), ("backend", "copying"), ("runtime", "session")}
 
 
 def test_importing_kquant_does_not_import_tensorflow():

@@ -2,17 +2,15 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import flatbuffers
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
-from kquant.graph import Shape
-from kquant.numerics import MIDDLE_CODE
-
-SIGNATURE = "serving_default"
-METADATA = "kquant"
+from kquant.converters.fitting import DeclaredQParams
+from kquant.core import QMID, Node, Shape
+from kquant.runtime.litert import METADATA, SIGNATURE
 
 _ALIGNMENT = 16
 _INT8_VERSIONS = {"CONV_2D": 6, "DEPTHWISE_CONV_2D": 3, "FULLY_CONNECTED": 12, "DEQUANTIZE": 5}
@@ -21,35 +19,30 @@ _INT8_VERSIONS = {"CONV_2D": 6, "DEPTHWISE_CONV_2D": 3, "FULLY_CONNECTED": 12, "
 _NAMES = {code: name for name, code in vars(schema.BuiltinOperator).items() if name.isupper()}
 
 
-class Label(NamedTuple):
-    """The one scale and zero point that the file states for a tensor, in terms of uint8 codes."""
-
-    scale: float
-    zero_point: int
-
-
 class Value(schema.TensorT):
     """A tensor of the file. It holds `data` if it is a constant."""
 
-    def __init__(self, name: str, dims: Shape, dtype: str, label: Label | None = None) -> None:
+    def __init__(
+        self, name: str, dims: Shape, dtype: str, declared: DeclaredQParams | None = None
+    ) -> None:
         super().__init__()
         self.name, self.dims, self.dtype, self.hasRank = name, tuple(dims), dtype, True
         self.type = getattr(schema.TensorType, dtype.upper())
         self.shape = [1 if length is None else length for length in dims]
         self.shapeSignature = [-1 if length is None else length for length in dims]
         self.data: np.ndarray | None = None
-        self.label: Label | None = None
-        if label:
-            self.set_label(label)
+        self.declared: DeclaredQParams | None = None
+        if declared:
+            self.declare(declared)
 
     def like(self, dims: Shape, name: str | None = None) -> "Value":
         """A new tensor with the same type and label."""
-        return Value(self.name if name is None else name, dims, self.dtype, self.label)
+        return Value(self.name if name is None else name, dims, self.dtype, self.declared)
 
-    def set_label(self, label: Label) -> None:
-        self.label = label
-        offset = MIDDLE_CODE if self.dtype == "int8" else 0
-        self.quantization = quantization([label.scale], label.zero_point - offset)
+    def declare(self, declared: DeclaredQParams) -> None:
+        self.declared = declared
+        offset = QMID if self.dtype == "int8" else 0
+        self.quantization = quantization([declared.scale], declared.zero_point - offset)
 
 
 def quantization(scales: Any, zero_point: int = 0, axis: int = 0) -> Any:
@@ -95,11 +88,13 @@ class File:
     """A model under construction.
 
     Attributes:
-        model: Holds the operator codes, buffers and control-flow bodies of spliced operators.
+        model: Holds the operator qvalues, buffers and control-flow bodies of spliced operators.
+        deferred: The float fallbacks, between tensors of the file, for TensorFlow's converter.
     """
 
     def __init__(self) -> None:
         self.operators: list[Operator] = []
+        self.deferred: list[Node] = []
         self.model = schema.ModelT(operatorCodes=[], subgraphs=[None], buffers=[schema.BufferT()])
 
     def add(self, name: str, inputs: Sequence[Any], output: Value, options: Any = None) -> Value:
@@ -109,6 +104,9 @@ class File:
             record.builtinOptionsType = getattr(schema.BuiltinOptions, kind)
         self.operators.append(Operator(name, list(inputs), [output], record))
         return output
+
+    def defer(self, name: str, op: Any, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
+        self.deferred.append(Node(name, op, tuple(inputs), tuple(outputs)))
 
     def pack(self, inputs: Mapping[str, Any], outputs: Mapping[str, Any], metadata: str) -> bytes:
         model, operators = self.model, self._in_order(list(outputs.values()))
@@ -122,8 +120,8 @@ class File:
                 tensor.buffer = self._store(tensor.data)
         for name, tensor in (*outputs.items(), *inputs.items()):
             tensor.name = name
-        codes = {op.name: None for op in operators if op.record.opcodeIndex is None}
-        places = {name: self._declare(name) for name in codes}
+        qvalues = {op.name: None for op in operators if op.record.opcodeIndex is None}
+        places = {name: self._declare(name) for name in qvalues}
         for op in operators:
             if op.record.opcodeIndex is None:
                 op.record.opcodeIndex = places[op.name]

@@ -1,8 +1,4 @@
-"""LiteRT's operators on codes: conversions, convs, matmuls, pads and pools.
-
-A file states one scale and zero point for a tensor, its label. What the codes really stand
-for is their grid. Convs and matmuls make up the difference in their weights' scales and biases.
-"""
+"""LiteRT's int8 operators: conversions, convs, matmuls, moves and pools."""
 
 import math
 from dataclasses import dataclass, replace
@@ -11,15 +7,17 @@ from typing import Any
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
-from kquant import ops
-from kquant.converters.ir import LARGEST_BIAS, IntLinear
-from kquant.converters.litert import grids
-from kquant.converters.litert.flatbuffer import File, Label, Value, constant
-from kquant.graph import Shape
-from kquant.numerics import Grid
+from kquant.converters import fitting
+from kquant.converters.fitting import DeclaredQParams
+from kquant.converters.ir import IntLinear
+from kquant.converters.litert.flatbuffer import File, Value, constant
+from kquant.core import Node, QParams, Shape, ops
 
 _MULTIPLIERS = (2.0**-31, 255.0)
 """Output steps for each unit of a sum. XNNPACK refuses 256, and the plain kernels flush less."""
+
+COARSEST = 3.0
+"""How many times a typical channel's scale a shared one may be. Past that, float is better."""
 
 _UNCHANGED = ops.Affine(np.ones(1), np.zeros(1))
 
@@ -28,33 +26,35 @@ _SHORT_ROW = 16
 
 
 @dataclass(frozen=True)
-class Codes:
+class QTensor:
     """An int8 tensor of the file, and what it stands for."""
 
     value: Value
-    grid: Grid
+    qparams: QParams
 
     @property
     def shape(self) -> Shape:
         return self.value.dims
 
     @property
-    def label(self) -> Label:
-        assert self.value.label is not None, f"{self.value.name} has no label yet"
-        return self.value.label
+    def declared(self) -> DeclaredQParams:
+        assert self.value.declared is not None, f"{self.value.name} has no label yet"
+        return self.value.declared
 
 
-def quantize(file: File, x: Value, grid: Grid, label: Label | None = None) -> Codes:
-    label = label or grids.label_of(grid)
-    offset = (grid.zero_point - label.zero_point) * label.scale
-    x = _affine(file, x, label.scale / grid.scale, offset)
-    return Codes(file.add("QUANTIZE", [x], Value(x.name, x.dims, "int8", label)), grid)
+def quantize(
+    file: File, x: Value, qparams: QParams, declared: DeclaredQParams | None = None
+) -> QTensor:
+    declared = declared or DeclaredQParams.of(qparams)
+    offset = (qparams.zero_point - declared.zero_point) * declared.scale
+    x = _affine(file, x, declared.scale / qparams.scale, offset)
+    return QTensor(file.add("QUANTIZE", [x], Value(x.name, x.dims, "int8", declared)), qparams)
 
 
-def dequantize(file: File, x: Codes) -> Value:
+def dequantize(file: File, x: QTensor) -> Value:
     y = file.add("DEQUANTIZE", [x.value], Value(x.value.name, x.shape, "float32"))
-    offset = (x.label.zero_point - x.grid.zero_point) * x.grid.scale
-    return _affine(file, y, x.grid.scale / x.label.scale, offset)
+    offset = (x.declared.zero_point - x.qparams.zero_point) * x.qparams.scale
+    return _affine(file, y, x.qparams.scale / x.declared.scale, offset)
 
 
 def _affine(file: File, x: Value, scale: np.ndarray, offset: np.ndarray) -> Value:
@@ -70,26 +70,28 @@ def _affine(file: File, x: Value, scale: np.ndarray, offset: np.ndarray) -> Valu
 
 
 def linear(
-    file: File, name: str, op: IntLinear, x: Codes, shape: Shape, grid: Grid, label: Label | None
-) -> Codes:
-    """`op` without its summand, rounded to `grid`. If it pads, `x` must be centred."""
-    label = label or grids.label_of(grid)
+    file: File,
+    name: str,
+    op: IntLinear,
+    x: QTensor,
+    shape: Shape,
+    qparams: QParams,
+    declared: DeclaredQParams | None,
+) -> QTensor:
+    """`op` without its residual. If it pads, that is SAME padding."""
+    declared = declared or DeclaredQParams.of(qparams)
     if op.linear.pads:
         x = with_true_zero(file, x)
-    wanted = op.scale.astype(np.float64) / grid.scale
-    offset = op.bias.astype(np.float64) / grid.scale + (grid.zero_point - label.zero_point)
-    multiplier = np.maximum(wanted, np.maximum(np.abs(offset) / LARGEST_BIAS, _MULTIPLIERS[0]))
-    if (faint := multiplier > wanted).any():
-        weights = op.weights.copy()
-        weights[..., faint] = np.rint(weights[..., faint] * (wanted / multiplier)[faint])
-        op = replace(op, weights=weights)
-    bias = offset / multiplier + op.response(x.label.zero_point - x.grid.zero_point)
+    factors = op.requantization(x.qparams, x.declared.zero_point, qparams, declared.zero_point)
+    op = IntLinear.of(op.linear, op.weights, *factors, least_scale=_MULTIPLIERS[0])
+    multiplier = op.scale.astype(np.float64)
+    bias = factors[1] / multiplier
     # Past the limit, any sum but zero saturates with either multiplier.
-    scales = np.minimum(multiplier, _MULTIPLIERS[1]) * label.scale / x.label.scale
+    scales = np.minimum(multiplier, _MULTIPLIERS[1]) * declared.scale / x.declared.scale
     scales = scales.astype(np.float32)
-    biases = constant(f"{name}/bias", np.rint(bias), "int32", scales * np.float32(x.label.scale))
-    y = Value(name, shape, "int8", label)
-    return Codes(apply_kernel(file, op, x.value, kernel(name, op, scales), biases, y), grid)
+    biases = constant(f"{name}/bias", np.rint(bias), "int32", scales * np.float32(x.declared.scale))
+    y = Value(name, shape, "int8", declared)
+    return QTensor(apply_kernel(file, op, x.value, kernel(name, op, scales), biases, y), qparams)
 
 
 def kernel(name: str, op: IntLinear, scales: np.ndarray) -> Value:
@@ -102,7 +104,7 @@ def kernel(name: str, op: IntLinear, scales: np.ndarray) -> Value:
 def apply_kernel(
     file: File, op: IntLinear, x: Value, weights: Value, bias: Value, y: Value
 ) -> Value:
-    """A matmul or a two-dimensional conv, on codes or on floats."""
+    """A matmul or a two-dimensional conv, in int8 or in float."""
     options: Any
     if op.linear.window is None:
         options = schema.FullyConnectedOptionsT(keepNumDims=len(x.dims) != 2)
@@ -114,23 +116,19 @@ def apply_kernel(
         options = schema.DepthwiseConv2DOptionsT(depthMultiplier=multiplier)
     else:
         name, options = "CONV_2D", schema.Conv2DOptionsT()
-    x, options.padding = _padded(file, x, op.window)
+    options.padding = schema.Padding.SAME if op.window.pads else schema.Padding.VALID
     options.strideH, options.strideW = op.window.strides
     options.dilationHFactor, options.dilationWFactor = op.window.dilations
     return file.add(name, [x, weights, bias], y, options)
 
 
-def _padded(file: File, x: Value, window: ops.Window) -> tuple[Value, int]:
-    if not window.pads:
-        return x, schema.Padding.VALID
-    if window.padding in ("same", replace(window, padding="same").amounts(x.dims[1:3])):
-        return x, schema.Padding.SAME
-    assert window.padding != "same"
-    return pad(file, x, window.padding), schema.Padding.VALID
+def is_same_padding(window: ops.Window, shape: Shape) -> bool:
+    """Whether the window pads as SAME does, which is the only padding that kernels have."""
+    return window.padding in ("same", replace(window, padding="same").amounts(shape[1:3]))
 
 
 def pad(file: File, x: Value, amounts: ops.Amounts) -> Value:
-    """Pads with the label's zero point."""
+    """Pads with the declared zero point."""
     every = [(0, 0), *amounts, (0, 0)]
     shape = tuple(n and n + sum(added) for n, added in zip(x.dims, every, strict=True))
     return file.add("PAD", [x, constant("paddings", every, "int32")], x.like(shape))
@@ -138,49 +136,61 @@ def pad(file: File, x: Value, amounts: ops.Amounts) -> Value:
 
 def window_mean(
     file: File,
-    x: Codes,
+    x: QTensor,
     window: ops.Window,
     shape: Shape,
-    grid: Grid,
-    label: Label | None = None,
+    qparams: QParams,
+    declared: DeclaredQParams | None = None,
     affine: ops.Affine = _UNCHANGED,
-) -> Codes:
-    """`affine` of each window's mean, as a depthwise conv, which can write on any grid."""
+) -> QTensor:
+    """`affine` of each window's mean, as a depthwise conv, which can write with any qparams."""
     assert affine.scale is not None and affine.offset is not None
-    channels, weight = len(x.grid.scale), 127
+    channels, weight = len(x.qparams.scale), 127
     weights = np.full((*window.size, 1, channels), weight, np.int8)
-    scale = x.grid.scale * affine.scale / (weight * math.prod(window.size))
+    scale = x.qparams.scale * affine.scale / (weight * math.prod(window.size))
     depthwise = ops.Linear("depthwise", weights.shape, window, channels)
     op = IntLinear.of(depthwise, weights, scale, np.zeros(channels) + affine.offset)
-    return linear(file, x.value.name, op, x, shape, grid, label)
+    return linear(file, x.value.name, op, x, shape, qparams, declared)
 
 
-def regrid(
-    file: File, x: Codes, grid: Grid, label: Label | None = None, affine: ops.Affine = _UNCHANGED
-) -> Codes:
-    """`affine` of `x` on `grid`, and under `label` if there is one. A new label is exact."""
-    if affine is _UNCHANGED and grids.is_same(x.grid, grid) and label in (None, x.label):
-        return Codes(x.value, grid)
+def requantize(
+    file: File,
+    x: QTensor,
+    qparams: QParams,
+    declared: DeclaredQParams | None = None,
+    affine: ops.Affine = _UNCHANGED,
+) -> QTensor:
+    """`affine` of `x`, with these qparams. Changing only the declared ones is exact."""
+    if (
+        affine is _UNCHANGED
+        and fitting.is_same(x.qparams, qparams)
+        and declared in (None, x.declared)
+    ):
+        return QTensor(x.value, qparams)
     image = x
     if len(x.shape) != 4 or x.shape[-1] is None:
-        channels = len(grid.scale)
+        channels = len(qparams.scale)
         rows = (None, 1, 1) if None in x.shape[1:] else (x.shape[0], 1, _size(x.shape[1:-1]))
-        image = Codes(reshape(file, x.value, (*rows, channels)), x.grid)
-    y = window_mean(file, image, ops.Window.pointwise(2), image.shape, grid, label, affine)
-    return Codes(reshape(file, y.value, x.shape, like=x.value), grid) if image is not x else y
+        image = QTensor(reshape(file, x.value, (*rows, channels)), x.qparams)
+    y = window_mean(file, image, ops.Window.pointwise(2), image.shape, qparams, declared, affine)
+    return QTensor(reshape(file, y.value, x.shape, like=x.value), qparams) if image is not x else y
 
 
 def _size(shape: Shape) -> int:
     return math.prod(length or 1 for length in shape)
 
 
-def with_true_zero(file: File, x: Codes) -> Codes:
-    """`x` under a label whose zero point stands for zero, as pads and products assume."""
-    grid = x.grid if grids.is_centred(x.grid) else grids.centred(grids.reach(x.grid))
-    label = grids.label_of(grid)
-    if grid is x.grid and label.zero_point == x.label.zero_point:
+def with_true_zero(file: File, x: QTensor) -> QTensor:
+    """`x` with a declared zero point that stands for zero, as pads and products assume."""
+    qparams = (
+        x.qparams
+        if fitting.has_one_zero_point(x.qparams)
+        else fitting.with_one_zero_point(x.qparams.limits())
+    )
+    declared = DeclaredQParams.of(qparams)
+    if qparams is x.qparams and declared.zero_point == x.declared.zero_point:
         return x
-    return regrid(file, x, grid, label)
+    return requantize(file, x, qparams, declared)
 
 
 def reshape(file: File, x: Value, shape: Shape, like: Value | None = None) -> Value:
@@ -202,22 +212,40 @@ def _shape_of(file: File, x: Any, rank: int) -> Value:
     return file.add("SHAPE", [x], Value("shape", (rank,), "int32"), options)
 
 
-def pool(file: File, op: ops.Pool, x: Codes, shape: Shape) -> Codes:
+def pool(file: File, op: ops.Pool, x: QTensor, shape: Shape) -> QTensor:
     window = op.window
     # XNNPACK has neither an int8 average pool nor a max pool of one element.
     if not window.pads and (op.kind == "average" or window.size == (1, 1)):
-        return window_mean(file, x, window, shape, x.grid, x.label)
-    if window.pads and window.padding != "same":
-        x = with_true_zero(file, x)
-    padded, padding = _padded(file, x.value, window)
-    options = schema.Pool2DOptionsT(padding)
+        return window_mean(file, x, window, shape, x.qparams, x.declared)
+    padded, is_same = x.value, window.pads and is_same_padding(window, x.shape)
+    if window.pads and not is_same:
+        assert window.padding != "same"
+        padded = pad(file, (x := with_true_zero(file, x)).value, window.padding)
+    options = schema.Pool2DOptionsT(schema.Padding.SAME if is_same else schema.Padding.VALID)
     # XNNPACK refuses a stride longer than the window, even along an axis that has one element.
     strides = zip(window.strides, x.shape[1:3], strict=True)
     options.strideH, options.strideW = (1 if length == 1 else step for step, length in strides)
     options.filterHeight, options.filterWidth = window.size
     name = "MAX_POOL_2D" if op.kind == "max" else "AVERAGE_POOL_2D"
-    return Codes(file.add(name, [padded], x.value.like(shape), options), x.grid)
+    return QTensor(file.add(name, [padded], x.value.like(shape), options), x.qparams)
 
 
 def concat(file: File, parts: list[Value], y: Value, axis: int = -1) -> Value:
     return file.add("CONCATENATION", parts, y, schema.ConcatenationOptionsT(axis % len(y.dims)))
+
+
+def move(file: File, node: Node, x: Value, shape: Shape) -> Value:
+    """A move or a pad, as operators that XNNPACK has if there are any."""
+    op, y = node.op, x.like(shape, node.name)
+    if isinstance(op, ops.Pad) and isinstance(op.amounts, tuple):
+        return pad(file, x, op.amounts)
+    if isinstance(op, ops.Reshape) and op.is_constant:
+        return reshape(file, x, shape)
+    block = op.factors if isinstance(op, ops.Upsample) else getattr(op, "block", ())
+    if len(block) == 2 and block[0] == block[1] > 1 and None not in x.dims[1:]:
+        if isinstance(op, ops.Upsample):
+            copies = block[0] ** 2
+            x = concat(file, [x] * copies, x.like((*x.dims[:3], (x.dims[3] or 1) * copies)))
+        return file.add("DEPTH_TO_SPACE", [x], y, schema.DepthToSpaceOptionsT(block[0]))
+    file.defer(node.name, op, [x], [y])
+    return y

@@ -5,236 +5,201 @@ from functools import partial
 
 import numpy as np
 
-from kquant import float_ops, ops
+from kquant.converters import fitting
+from kquant.converters.fitting import DeclaredQParams
 from kquant.converters.ir import Dequantize, IntLinear, Quantize
-from kquant.converters.litert import elementwise, grids, kernels, means
-from kquant.converters.litert.flatbuffer import File, Label, Value
+from kquant.converters.litert import elementwise, kernels, means
+from kquant.converters.litert.constraints import ConsumerConstraints
+from kquant.converters.litert.flatbuffer import File, Value
 from kquant.converters.litert.float_linear import float_linear
-from kquant.converters.litert.kernels import Codes
-from kquant.converters.litert.moves import does_nothing, known_move
-from kquant.converters.litert.splice import Piece
-from kquant.converters.litert.stem import merge_pixels
-from kquant.converters.litert.wishes import ELEMENTWISE, Wishes
-from kquant.graph import Graph, Node
-from kquant.numerics import MIDDLE_CODE, Grid
+from kquant.converters.litert.kernels import QTensor
+from kquant.core import Graph, Node, QParams, ops
 
 _COARSEST_PRODUCT = 1.4
-"""In planned steps, as the root mean square over the channels."""
+"""The most that a product's scales may exceed the planned ones by; see `fitting.coarseness`.
+Tuned on the CNNs of benchmarks/accuracy.py."""
 
 
 class Lowering:
-    """`reals` and `codes` map a tensor of the graph to its forms in the file.
+    """`reals` and `quantized` map a tensor of the graph to its forms in the file.
 
-    A float tensor may be held as codes, and codes may be held on a grid other than the graph's.
+    A float tensor may be held in int8, and a quantized one with other qparams than the graph's.
     A reader converts what it cannot use, and conversions that nothing reads are dropped.
-
-    Attributes:
-        pieces: What is left for TensorFlow's converter.
     """
 
-    def __init__(self, graph: Graph, wishes: Wishes) -> None:
-        self.graph, self.wishes, self.file = graph, wishes, File()
+    def __init__(self, graph: Graph, constraints: ConsumerConstraints) -> None:
+        self.graph, self.constraints, self.file = graph, constraints, File()
         self.reals: dict[str, Value] = {}
-        self.codes: dict[str, Codes] = {}
-        self.pieces: list[Piece] = []
+        self.quantized: dict[str, QTensor] = {}
 
     def real(self, tensor: str) -> Value:
         if tensor not in self.reals:
-            self.reals[tensor] = kernels.dequantize(self.file, self.codes[tensor])
+            self.reals[tensor] = kernels.dequantize(self.file, self.quantized[tensor])
         return self.reals[tensor]
 
-    def _exact(self, tensor: str, label: Label | None = None) -> Codes:
-        """The codes on the graph's own grid."""
-        return kernels.regrid(self.file, self.codes[tensor], self.graph.grid(tensor), label)
+    def _exact(self, tensor: str, declared: DeclaredQParams | None = None) -> QTensor:
+        """The tensor with the graph's own qparams."""
+        qparams = self.graph.qparams(tensor)
+        return kernels.requantize(self.file, self.quantized[tensor], qparams, declared)
 
     def lower(self, node: Node) -> None:
-        has_codes = any(tensor in self.codes for tensor in node.inputs)
         if isinstance(node.op, Quantize):
             result = self._quantize(node)
-        elif isinstance(node.op, Dequantize) or (has_codes and does_nothing(self.graph, node)):
-            result = self.codes[node.input]
+        elif isinstance(node.op, Dequantize):
+            result = self.quantized[node.input]
         elif isinstance(node.op, IntLinear):
             result = self._linear(node)
-        elif self.graph.tensors[node.input].grid:
+        elif self.graph.tensors[node.input].qparams and node.input in self.quantized:
             result = self._carry(node)
         else:
-            result = self._float_on_codes(node) or self._in_float(node)
+            result = self._float_op_in_int8(node) or self._in_float(node)
         if result:
-            self.codes[node.output] = result
+            self.quantized[node.output] = result
 
-    def _quantize(self, node: Node) -> Codes | None:
-        if node.input in self.codes:
-            return self.codes[node.input]
-        grid = self.graph.grid(node.output)
-        label = self.wishes.label(node.output, grid)
-        if pixels := self._pixels(node.input, grid):
-            pixels.set_label(label)
+    def _quantize(self, node: Node) -> QTensor | None:
+        if node.op.is_dynamic:  # LiteRT's hybrid kernels take floats, and round them.
+            self.reals[node.output] = self.real(node.input)
+            return None
+        if node.input in self.quantized:
+            return self.quantized[node.input]
+        qparams = self.graph.qparams(node.output)
+        declared = self.constraints.declared(node.output, qparams)
+        if pixels := self._pixels(node.input, qparams):
+            pixels.declare(declared)
             # XNNPACK has no QUANTIZE from uint8 to int8, and this detour is exact.
             x = self.file.add("DEQUANTIZE", [pixels], Value(node.name, pixels.dims, "float32"))
-            y = Value(node.name, pixels.dims, "int8", label)
-            return Codes(self.file.add("QUANTIZE", [x], y), grid)
-        return kernels.quantize(self.file, self.reals[node.input], grid, label)
+            y = Value(node.name, pixels.dims, "int8", declared)
+            return QTensor(self.file.add("QUANTIZE", [x], y), qparams)
+        return kernels.quantize(self.file, self.reals[node.input], qparams, declared)
 
-    def _pixels(self, tensor: str, grid: Grid) -> Value | None:
-        """The uint8 input whose values are `tensor`'s codes already, if there is one."""
-        scale, offset = np.ones(1), np.zeros(1)
-        while affine := self.graph.producer(tensor, ops.Affine):
-            scale, offset = scale * affine.op.scale, offset + scale * affine.op.offset
-            tensor = affine.input
+    def _pixels(self, tensor: str, qparams: QParams) -> Value | None:
+        """The uint8 input that is `tensor` in quantized form already, if there is one."""
+        tensor, scale, offset = ops.affine_before(self.graph, tensor)
         x = self.reals[tensor] if tensor in self.graph.inputs else None
         if x is None or x.dtype != "uint8" or x.quantization or not np.all(scale > 0):
             return None
-        return x if grids.is_same(grid, Grid.of(scale, -offset / scale)) else None
+        return x if fitting.is_same(qparams, QParams.of(scale, -offset / scale)) else None
 
-    def _linear(self, node: Node) -> Codes | None:
+    def _linear(self, node: Node) -> QTensor | None:
         op, output = node.op, self.graph.tensors[node.output]
-        grid = output.grid if op.relu and output.grid else self.wishes.grid(node.output)
-        source = self.graph.tensors[node.input].grid
-        if source is None or grid is None:
-            return self._float_linear(node)
-        grid = grids.clipping(grid) if op.relu and not grid.has_zero_point(0) else grid
-        x = self.codes[node.input]
-        is_free = op.weights.shape[-2] == 1 or grids.is_proportional(x.grid.scale, source.scale)
-        if not is_free or (op.linear.pads and not grids.is_centred(x.grid)):
-            x = self.codes[node.input] = self._exact(node.input)
-        if op.linear.pads and not grids.is_centred(x.grid):
-            amounts = op.window.amounts(x.shape[1:-1])
-            if amounts is None:
-                return self._float_linear(node)
-            x, op = self._pad(x, amounts), op.with_window(padding=((0, 0), (0, 0)))
-        by_group = (x.grid.scale / source.scale).reshape(op.linear.groups, -1)[:, 0]
+        source = None if op.is_dynamic else self.graph.tensors[node.input].qparams
+        wanted = (op.relu and output.qparams) or self.constraints.qparams(node.output)
+        if source is None or wanted is None:
+            return self._float_linear(node, source)
+        wanted = fitting.clipping(wanted) if op.relu and not wanted.has_zero_point(0) else wanted
+        x = self.quantized[node.input]
+        fits = op.weights.shape[-2] == 1 or fitting.is_proportional(x.qparams.scale, source.scale)
+        if not fits or (op.linear.pads and not fitting.has_one_zero_point(x.qparams)):
+            x = self.quantized[node.input] = self._exact(node.input)
+        by_group = (x.qparams.scale / source.scale).reshape(op.linear.groups, -1)[:, 0]
         op = replace(op, scale=op.scale * np.repeat(by_group, len(op.scale) // len(by_group)))
-        op, x = merge_pixels(self.file, op, x)
         write = partial(kernels.linear, self.file, node.name, op, x, output.shape)
         if len(node.inputs) == 1:
-            return write(grid, self.wishes.label(node.output, grid))
+            return write(wanted, self.constraints.declared(node.output, wanted))
+        residual, span = self.quantized[node.inputs[1]], self.constraints.pre_add_range(node)
         y = Value(node.name, output.shape, "int8")
-        summand = self.codes[node.inputs[1]]
-        grid = self.graph.grid(node.output) if output.grid else grid
-        return elementwise.add(self.file, summand, self.wishes.partial_range(node), write, y, grid)
+        return elementwise.add(self.file, residual, span, write, y, self.graph.qparams(node.output))
 
-    def _float_linear(self, node: Node) -> Codes | None:
-        op, source = node.op, self.graph.tensors[node.input].grid
+    def _float_linear(self, node: Node, source: QParams | None) -> QTensor | None:
         output = self.graph.tensors[node.output]
-        fitted = self._dynamic_input(node)
         if source is None:
             x = self.real(node.input)
-        elif fitted:
-            x = self.real(fitted)
-        else:
-            steps = Grid.of(1.0, source.zero_point)
-            x = kernels.dequantize(self.file, Codes(self._exact(node.input).value, steps))
+        else:  # The input's scales are in the weights.
+            whole = QParams.of(1.0, source.zero_point)
+            x = kernels.dequantize(self.file, QTensor(self._exact(node.input).value, whole))
         y = Value(node.name, output.shape, "float32")
-        self.pieces += float_linear(self.file, op, x, y, fitted is not None)
-        if len(node.inputs) > 1:
-            y = self._piece(node.name, ops.Add(), [y, self.real(node.inputs[1])], y)
-        if output.grid:
-            return kernels.quantize(self.file, y, output.grid)
-        relu = ops.Activation("relu")
-        self.reals[node.output] = self._piece(node.name, relu, [y], y) if op.relu else y
-        return None
+        float_linear(self.file, node.op, x, y)
+        if node.op.relu:
+            y = self.file.add("RELU", [y], y.like(y.dims))
+        self.reals[node.output] = y
+        return kernels.quantize(self.file, y, output.qparams) if output.qparams else None
 
-    def _dynamic_input(self, node: Node) -> str | None:
-        """The floats behind the input, if they were scaled to fit int8 and a kernel can round."""
-        quantize = self.graph.producer(node.input, Quantize)
-        if quantize is None or node.op.linear.groups > 1:
-            return None
-        is_whole = grids.is_same(self.graph.grid(node.input), Grid.of(1.0, MIDDLE_CODE))
-        return quantize.input if is_whole else None
-
-    def _pad(self, x: Codes, amounts: ops.Amounts) -> Codes:
-        if grids.is_centred(x.grid):
-            x = kernels.with_true_zero(self.file, x)
-            return Codes(kernels.pad(self.file, x.value, amounts), x.grid)
-        # PAD has one fill value, and only in float does one stand for zero in every channel.
-        padded = kernels.pad(self.file, kernels.dequantize(self.file, x), amounts)
-        return kernels.quantize(self.file, padded, x.grid)
-
-    def _carry(self, node: Node) -> Codes:
+    def _carry(self, node: Node) -> QTensor:
         op, shape = node.op, self.graph.tensors[node.output].shape
         if isinstance(op, ops.Concat):
-            grid = self.graph.grid(node.output)
-            label = self.wishes.label(node.output, grid)
-            parts = [self._exact(tensor, label).value for tensor in node.inputs]
-            y = Value(node.name, shape, "int8", label)
-            return Codes(kernels.concat(self.file, parts, y), grid)
-        if isinstance(op, ops.Move):
-            return self._move(node, self.codes[node.input] if op.keeps_channels else None)
+            qparams = self.graph.qparams(node.output)
+            declared = self.constraints.declared(node.output, qparams)
+            parts = [self._exact(tensor, declared).value for tensor in node.inputs]
+            y = Value(node.name, shape, "int8", declared)
+            return QTensor(kernels.concat(self.file, parts, y), qparams)
+        if isinstance(op, ops.Move) and self._keeps_channels(node):
+            return self._move(node, self.quantized[node.input])
         x = self._exact(node.input)
-        if isinstance(op, ops.Pad):
-            return self._pad(x, op.amounts)
-        return kernels.pool(self.file, op, x, shape)
+        if isinstance(op, ops.Pool):
+            return kernels.pool(self.file, op, x, shape)
+        return self._move(
+            node, kernels.with_true_zero(self.file, x) if isinstance(op, ops.Pad) else x
+        )
 
-    def _move(self, node: Node, x: Codes | None) -> Codes:
-        x, output = x or self._exact(node.input), self.graph.tensors[node.output]
-        y = known_move(self.file, node.op, x.value, output.shape)
-        y = y or self._piece(node.name, node.op, [x.value], x.value.like(output.shape))
-        return Codes(y, x.grid.channels(np.arange(output.channels) % len(x.grid.scale)))
+    def _keeps_channels(self, node: Node) -> bool:
+        x, y = self.graph.tensors[node.input], self.graph.tensors[node.output]
+        return ops.keeps_channels(node.op, x.shape, y.shape)
 
-    def _float_on_codes(self, node: Node) -> Codes | None:
+    def _move(self, node: Node, x: QTensor) -> QTensor:
+        output = self.graph.tensors[node.output]
+        y = kernels.move(self.file, node, x.value, output.shape)
+        return QTensor(y, x.qparams.channels(np.arange(output.channels) % len(x.qparams.scale)))
+
+    def _float_op_in_int8(self, node: Node) -> QTensor | None:
         """A float op between int8 tensors, as int8 operators."""
         op, file = node.op, self.file
-        is_wanted = node.output in self.wishes.feed_codes or isinstance(op, ops.Move)
-        if not (is_wanted and self.codes.keys() >= set(node.inputs)):
+        is_wanted = node.output in self.constraints.feed_int8 or isinstance(op, ops.Move)
+        if not (is_wanted and self.quantized.keys() >= set(node.inputs)):
             return None
-        x, output = self.codes[node.input], self.graph.tensors[node.output]
-        if isinstance(op, ops.Move) and (op.keeps_channels or grids.is_flat(x.grid)):
-            return self._move(node, x)
-        if isinstance(op, ops.Pad) and len(x.shape) == 4:
-            return self._pad(kernels.with_true_zero(file, x), op.amounts)
+        x, output = self.quantized[node.input], self.graph.tensors[node.output]
+        if isinstance(op, ops.Move):
+            is_movable = self._keeps_channels(node) or fitting.is_per_tensor(x.qparams)
+            return (
+                self._move(node, x)
+                if is_movable and not getattr(op, "stays_float", False)
+                else None
+            )
+        if isinstance(op, ops.Pad) and isinstance(op.amounts, tuple) and len(x.shape) == 4:
+            is_exact = fitting.has_one_zero_point(x.qparams) or self.constraints.integer_io
+            return self._move(node, kernels.with_true_zero(file, x)) if is_exact else None
         if isinstance(op, ops.Pool) and len(x.shape) == 4:
             return kernels.pool(file, op, x, output.shape)
-        if isinstance(op, ops.Affine) and np.all((scale := x.grid.scale * op.scale) > 0):
-            return Codes(x.value, Grid.of(scale, x.grid.zero_point - op.offset / scale))
-        grid = self.wishes.grid(node.output)
-        if grid is None and isinstance(op, ops.Activation):
-            grid = grids.covering(elementwise.image(op, x.grid))
-        if grid is None or not isinstance(op, ELEMENTWISE):
+        if isinstance(op, ops.Affine) and np.all((scale := x.qparams.scale * op.scale) > 0):
+            return QTensor(x.value, QParams.of(scale, x.qparams.zero_point - op.offset / scale))
+        wanted = self.constraints.qparams(node.output)
+        if wanted is None and isinstance(op, ops.Activation):
+            wanted = fitting.covering(elementwise.image(op, x.qparams))
+        if wanted is None or not isinstance(op, ops.ELEMENTWISE):
             return None
         if isinstance(op, ops.Affine):
-            return kernels.regrid(file, x, grid, affine=op)
+            return kernels.requantize(file, x, wanted, affine=op)
         if isinstance(op, ops.Activation):
-            return elementwise.activation(file, op, x, grid)
+            return elementwise.activation(file, op, x, wanted)
         if isinstance(op, ops.GlobalMean):
-            return means.mean(file, x, output.shape, grid)
-        first, second = node.inputs if x.shape == output.shape else node.inputs[::-1]
-        x, other, y = self.codes[first], self.codes[second], Value(node.name, output.shape, "int8")
-        is_by_channel = len(x.grid.scale) == len(other.grid.scale)
-        if isinstance(op, ops.Multiply):
-            if is_by_channel and other.shape != x.shape:
-                low, high = np.clip(
-                    grids.reach(self.wishes.grid(second) or other.grid), *grids.reach(other.grid)
-                )
-                return elementwise.gated(file, x, other, (low, high), y, grid)
-            return self._if_fine(elementwise.multiply(file, x, other, y, grids.reach(grid)), grid)
-        if not is_by_channel:
-            return None
-        write = partial(kernels.regrid, file, other)
-        return elementwise.add(file, x, grids.reach(other.grid), write, y, grid)
+            return means.mean(file, x, output.shape, wanted)
+        return self._binary(node, wanted)
 
-    def _if_fine(self, result: Codes, grid: Grid) -> Codes | None:
-        """Two large factors leave MUL no choice of profile. If that is coarse, float is better."""
-        is_fine = grids.coarseness(result.grid, grid) <= _COARSEST_PRODUCT
-        return result if is_fine or self.wishes.integer_io else None
+    def _binary(self, node: Node, wanted: QParams) -> QTensor | None:
+        file, shape = self.file, self.graph.tensors[node.output].shape
+        first, second = node.inputs[:: 1 if self.quantized[node.input].shape == shape else -1]
+        x, other, y = self.quantized[first], self.quantized[second], Value(node.name, shape, "int8")
+        is_by_channel, span = (
+            len(x.qparams.scale) == len(other.qparams.scale),
+            other.qparams.limits(),
+        )
+        if isinstance(node.op, ops.Add):
+            write = partial(kernels.requantize, file, other)
+            return elementwise.add(file, x, span, write, y, wanted) if is_by_channel else None
+        if is_by_channel and other.shape != x.shape:
+            low, high = np.clip((self.constraints.qparams(second) or other.qparams).limits(), *span)
+            return elementwise.gated(file, x, other, (low, high), y, wanted)
+        # Two large factors leave MUL no choice of scales. If those are coarse, float is better.
+        product = elementwise.multiply(file, x, other, y, wanted.limits())
+        is_fine = fitting.coarseness(product.qparams, wanted) <= _COARSEST_PRODUCT
+        return product if is_fine or self.constraints.integer_io else None
 
-    def _in_float(self, node: Node) -> Codes | None:
+    def _in_float(self, node: Node) -> QTensor | None:
         inputs = [self.real(tensor) for tensor in node.inputs]
         types = [self.graph.tensors[tensor] for tensor in node.outputs]
-        if isinstance(node.op, ops.Move) and (
-            moved := known_move(self.file, node.op, inputs[0], types[0].shape)
-        ):
-            self.reals[node.output] = moved
-            return None
-        outputs = [Value(node.name, tensor.shape, tensor.dtype) for tensor in types]
-        self.pieces.append(Piece(node.name, partial(_evaluate, node.op), inputs, outputs))
+        if isinstance(node.op, ops.Move | ops.Pad):
+            outputs = [kernels.move(self.file, node, inputs[0], types[0].shape)]
+        else:
+            outputs = [Value(node.name, tensor.shape, tensor.dtype) for tensor in types]
+            self.file.defer(node.name, node.op, inputs, outputs)
         self.reals.update(zip(node.outputs, outputs, strict=True))
         return None
-
-    def _piece(self, name: str, op: object, inputs: list[Value], template: Value) -> Value:
-        y = template.like(template.dims, name)
-        self.pieces.append(Piece(name, partial(_evaluate, op), inputs, [y]))
-        return y
-
-
-def _evaluate(op: object, *inputs: object) -> list[object]:
-    return float_ops.evaluate(op, inputs)

@@ -1,6 +1,1 @@
-"""ONNX in QDQ form, for ONNX Runtime and OpenVINO."""
-
-from kquant.converters.onnx.model import write
-from kquant.converters.onnx.runtime import read
-
-__all__ = ["read", "write"]
+"""The integer graph as ONNX in QDQ form, for ONNX Runtime and OpenVINO."""

@@ -2,110 +2,79 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
+import onnx_ir as ir
 
+from kquant.converters import fitting
+from kquant.converters.fitting import DeclaredQParams
 from kquant.converters.ir import IntLinear
-from kquant.converters.onnx import windows
-from kquant.converters.onnx.values import Codes, Label, Real, Writer
-from kquant.graph import Graph, Node, Shape
-from kquant.numerics import MAX_CODE, MIDDLE_CODE, Grid
+from kquant.converters.onnx.values import QTensor, Real, Writer
+from kquant.converters.onnx.weightless import pads, window_attributes
+from kquant.core import QMID, Graph, Node, QParams, Shape, ops
 
 
-def emit(out: Writer, graph: Graph, node: Node, inputs: Sequence[Any]) -> Codes | Real:
+def emit(out: Writer, graph: Graph, node: Node, inputs: Sequence[Any]) -> QTensor | Real:
     x, op = inputs[0], node.op
     shape, output = graph.tensors[node.input].shape, graph.tensors[node.output]
     if op.linear.kind == "embedding":
         return _embedding(out, op, x)
     if isinstance(x, Real):
         return _weights_only(out, op, x, shape)
-    grid = graph.grid(node.input)
+    qparams = graph.qparams(node.input)
     # ONNX Runtime's integer matmul can write floats, and its integer conv cannot.
-    as_matmul = op.linear.window is None or (output.grid is None and _is_pointwise(op))
+    as_matmul = op.linear.window is None or (output.qparams is None and op.linear.is_pointwise)
     x = out.laid_out(x, channels_first=not as_matmul)
-    # OpenVINO gets the size of a strided 1x1 conv wrong if it pads.
-    if op.linear.pads and grid.has_one_zero_point and max(op.window.size) > 1:
-        x = windows.with_true_zero(x, grid)
-    elif op.linear.pads:
-        x = windows.pad_for(out, x, grid, op.window, shape)
-        op = op.with_window(padding=((0, 0),) * (x.rank - 2))
-    # From here on the layer reads `codes - label.zero_point`.
-    op = replace(op, bias=op.bias + op.response(x.label.zero_point - grid.zero_point) * op.scale)
-    if output.grid and len(inputs) > 1:
-        return _with_summand(out, op, x, shape, inputs[1], graph.grid(node.inputs[1]), output.grid)
-    if output.grid:  # Saturation is the relu.
-        return _onto_grid(out, op, x, shape, output.grid)
-    assert len(inputs) == 1, "a layer with a summand writes codes"
+    if op.linear.pads:  # ONNX pads with the declared zero point, so that must be the true one.
+        x = replace(x, declared=DeclaredQParams(x.declared.scale, int(qparams.zero_point[0])))
+    write = partial(_quantized, out, op, x, qparams, shape)
+    if len(inputs) > 1:  # No kernel adds before it rounds.
+        theirs, total = graph.qparams(node.inputs[1]), graph.qparams(node.output)
+        declared = DeclaredQParams(float(theirs.scale.max()), inputs[1].declared.zero_point)
+        residual = replace(out.laid_out(inputs[1], True), declared=declared)
+        true, between, declared = fitting.addend(theirs, declared, op.pre_add.limits(), total)
+        added = out.add("Add", out.floats(write(true, between)), out.floats(residual))
+        return out.quantize_linear(added, x, declared)
+    if output.qparams:  # Saturation is the relu.
+        return write(output.qparams, DeclaredQParams.of(output.qparams))
+    op = replace(op, bias=op.requantization(qparams, x.declared.zero_point, None, 0)[1])
     if as_matmul:
         y = Real(_sums(out, op, x, shape), 2) if x.rank == 2 else _matmul(out, op, x)
     elif output.observed:
-        y = out.dequantize(_onto_grid(out, op, x, shape, output.observed), output.observed)
+        y = out.dequantize(
+            write(output.observed, DeclaredQParams.of(output.observed)), output.observed
+        )
     else:
         y = _conv_integer(out, op, x, shape)
     return out.result(out.add("Relu", out.settled(y)), y) if op.relu else y
 
 
-def _is_pointwise(op: IntLinear) -> bool:
-    steps = {*op.window.size, *op.window.strides}
-    return steps == {1} and not op.window.pads and op.linear.groups == 1
-
-
-def _onto_grid(out: Writer, op: IntLinear, x: Codes, shape: Shape, grid: Grid) -> Codes:
-    label = Label.of(grid)
-    return _rounded(out, op, x, shape, label.scale / grid.scale, grid.zero_point, label)
-
-
-def _with_summand(
-    out: Writer, op: IntLinear, x: Codes, shape: Shape, summand: Codes, theirs: Grid, grid: Grid
-) -> Codes:
-    """No kernel adds before it rounds, so the layer's own result gets codes in between.
-
-    An integer Add knows nothing of channels, so those codes also carry what the summand's and
-    the output's zero points differ by from their labels.
-    """
-    assert op.partial is not None
-    label = Label.of(grid)
-    ratio = float(theirs.scale.max()) / label.scale
-    summand = out.laid_out(summand, x.channels_first)
-    their_zero = summand.label.zero_point
-    summand = replace(summand, label=Label(float(theirs.scale.max()), their_zero))
-    # In steps of the output:
-    shift = (their_zero - theirs.zero_point) * ratio + grid.zero_point - label.zero_point
-    ends = op.partial.dequantize(np.array([[0], [MAX_CODE]])) / grid.scale + shift
-    # Beyond these, the output saturates whatever the summand is.
-    floor = -label.zero_point - (MAX_CODE - their_zero) * ratio
-    ceiling = MAX_CODE - label.zero_point + their_zero * ratio
-    low, high = np.clip(ends.min(), floor, 0), np.clip(ends.max(), 0, ceiling)
-    step = max(float(high - low) / MAX_CODE, 1 / MAX_CODE)
-    between = Label(step * label.scale, round(-low / step))
-    zero_point = between.zero_point + shift / step
-    partial = _rounded(out, op, x, shape, label.scale / grid.scale, zero_point, between)
-    return out.quantize_linear(out.add("Add", out.floats(partial), out.floats(summand)), x, label)
-
-
-def _rounded(
+def _quantized(
     out: Writer,
     op: IntLinear,
-    x: Codes,
+    x: QTensor,
+    source: QParams,
     shape: Shape,
-    gain: np.ndarray,
-    zero_point: np.ndarray,
-    label: Label,
-) -> Codes:
-    """The codes `y * gain / label.scale + zero_point`."""
-    bias = op.bias * gain + (zero_point - label.zero_point) * label.scale
-    sums = _sums(out, replace(op, scale=op.scale * gain, bias=bias), x, shape)
+    qparams: QParams,
+    declared: DeclaredQParams,
+) -> QTensor:
+    """`op` without its residual. `source` and `qparams` are the true ones of `x` and the result."""
+    scale, bias = op.requantization(source, x.declared.zero_point, qparams, declared.zero_point)
+    sums = _sums(
+        out, replace(op, scale=scale * declared.scale, bias=bias * declared.scale), x, shape
+    )
     if x.channels_first:
-        return out.quantize_linear(sums, x, label)
-    return _unflatten(out, out.quantize_linear(sums, replace(x, rank=2), label), x, shape, op)
+        return out.quantize_linear(sums, x, declared)
+    return _unflatten(out, out.quantize_linear(sums, replace(x, rank=2), declared), x, shape, op)
 
 
-def _sums(out: Writer, op: IntLinear, x: Codes, shape: Shape) -> str:
+def _sums(out: Writer, op: IntLinear, x: QTensor, shape: Shape) -> ir.Value:
     """Conv on a channels-first input; else Gemm, the one matmul with a bias, on its rows."""
     op = IntLinear.of(op.linear, op.weights, op.scale, op.bias)  # The bias has moved.
-    scale = (op.scale / x.label.scale).astype(np.float32)
-    unit = scale * np.float32(x.label.scale)
+    scale = (op.scale / x.declared.scale).astype(np.float32)
+    unit = scale * np.float32(x.declared.scale)
     bias = _dequantized(out, np.rint(op.bias / unit.astype(np.float64)).astype(np.int32), unit, 0)
     if x.channels_first:
         weights = _dequantized(out, _outputs_first(op.weights), scale, 0)
@@ -115,7 +84,7 @@ def _sums(out: Writer, op: IntLinear, x: Codes, shape: Shape) -> str:
     return out.add("Gemm", out.floats(rows), _dequantized(out, matrix, scale, 1), bias)
 
 
-def _unflatten(out: Writer, rows: Codes, x: Codes, shape: Shape, op: IntLinear) -> Codes:
+def _unflatten(out: Writer, rows: QTensor, x: QTensor, shape: Shape, op: IntLinear) -> QTensor:
     if x.rank == 2:
         return rows
     if shape.count(None) <= 1:
@@ -126,18 +95,18 @@ def _unflatten(out: Writer, rows: Codes, x: Codes, shape: Shape, op: IntLinear) 
     return out.reshaped(rows, lengths, x.rank)
 
 
-def _matmul(out: Writer, op: IntLinear, x: Codes | Real) -> Real:
+def _matmul(out: Writer, op: IntLinear, x: QTensor | Real) -> Real:
     """Not Gemm on rows: OpenVINO misplaces the scales of a float Gemm that is reshaped."""
-    scale = op.scale / x.label.scale if isinstance(x, Codes) else op.scale
+    scale = op.scale / x.declared.scale if isinstance(x, QTensor) else op.scale
     weights = _dequantized(out, op.weights.reshape(op.weights.shape[-2:]), scale, 1)
     return Real(out.add("MatMul", out.floats(x), weights), x.rank, offset=op.bias)
 
 
-def _conv_integer(out: Writer, op: IntLinear, x: Codes, shape: Shape) -> Real:
+def _conv_integer(out: Writer, op: IntLinear, x: QTensor, shape: Shape) -> Real:
     """For a result with no known range. Only uint8 weights run in every ONNX Runtime."""
-    weights = out.constant(_outputs_first(op.weights).astype(np.int16) + MIDDLE_CODE, np.uint8)
-    zero_points = (out.constant(code, np.uint8) for code in (x.label.zero_point, MIDDLE_CODE))
-    sums = out.add("ConvInteger", x.name, weights, *zero_points, **_conv_attributes(op, shape))
+    weights = out.constant(_outputs_first(op.weights).astype(np.int16) + QMID, np.uint8)
+    zero_points = (out.constant(code, np.uint8) for code in (x.declared.zero_point, QMID))
+    sums = out.add("ConvInteger", x.value, weights, *zero_points, **_conv_attributes(op, shape))
     return Real(out.cast(sums, np.float32), x.rank, True, op.scale, op.bias)
 
 
@@ -147,7 +116,7 @@ def _weights_only(out: Writer, op: IntLinear, x: Real, shape: Shape) -> Real:
         return _matmul(out, op, x)
     if op.linear.kind == "transposed":
         kind, axis = "ConvTranspose", 1
-        attributes = {**windows.transposed_attributes(op.window), "dilations": op.window.dilations}
+        attributes = {**_transposed_attributes(op.window), "dilations": op.window.dilations}
     else:
         kind, axis, attributes = "Conv", 0, _conv_attributes(op, shape)
     weights = _dequantized(out, _outputs_first(op.weights).swapaxes(0, axis), op.scale, axis)
@@ -165,14 +134,26 @@ def _embedding(out: Writer, op: IntLinear, x: Real) -> Real:
 
 
 def _conv_attributes(op: IntLinear, shape: Shape) -> dict[str, Any]:
-    geometry = windows.attributes(op.window, shape)
+    geometry = window_attributes(op.window, shape)
     return {**geometry, "dilations": op.window.dilations, "group": op.linear.groups}
+
+
+def _transposed_attributes(window: ops.Window) -> dict[str, Any]:
+    overhang = np.subtract(window.spans, window.strides)
+    cropped = np.maximum(overhang, 0).tolist() if window.padding == "same" else [0] * len(overhang)
+    return {
+        "strides": window.strides,
+        "pads": pads(tuple((total // 2, total - total // 2) for total in cropped)),
+        "output_padding": np.maximum(-overhang, 0).tolist(),
+    }
 
 
 def _outputs_first(weights: np.ndarray) -> np.ndarray:
     return np.moveaxis(weights, (-1, -2), (0, 1))
 
 
-def _dequantized(out: Writer, codes: np.ndarray, scale: np.ndarray, axis: int) -> str:
-    stored, zeros = (out.constant(array, codes.dtype) for array in (codes, np.zeros(len(scale))))
+def _dequantized(out: Writer, qvalues: np.ndarray, scale: np.ndarray, axis: int) -> ir.Value:
+    stored, zeros = (
+        out.constant(array, qvalues.dtype) for array in (qvalues, np.zeros(len(scale)))
+    )
     return out.add("DequantizeLinear", stored, out.constant(scale), zeros, axis=axis)

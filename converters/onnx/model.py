@@ -4,66 +4,66 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnx
-from onnx import helper
+import onnx_ir as ir
+from onnx_ir.passes import common
 
 from kquant.converters.ir import IntLinear
 from kquant.converters.onnx import linear, weightless
-from kquant.converters.onnx.builder import IR_VERSION, OPSET
-from kquant.converters.onnx.foreign import Foreign
-from kquant.converters.onnx.runtime import INTERFACE_KEY
+from kquant.converters.onnx.fallback import Fallbacks
 from kquant.converters.onnx.values import Real, Writer
-from kquant.converters.passes.widen_stems import widen_stems
-from kquant.graph import Graph
-from kquant.interface import Interface, Port
+from kquant.converters.passes.merge_stem_pixels import merge_stem_pixels
+from kquant.converters.passes.split_padding import pad_in_float, split_padding
+from kquant.core import Graph, Interface, Node, TensorSpec
+from kquant.runtime.onnx import INTERFACE_KEY
+
+IR_VERSION = 8
+"""The oldest for our opset, so that old runtimes open the file."""
 
 
 def write(graph: Graph, interface: Interface, path: Path) -> None:
-    graph, names = widen_stems(graph), _port_names(interface)
-    inputs, outputs = names[: len(graph.inputs)], names[len(graph.inputs) :]
-    out, prefix = Writer(reserved=names), "float:"
-    while any(name.startswith(prefix) for name in (*names, *(node.name for node in graph.nodes))):
-        prefix += ":"
-    foreign = Foreign(out, graph, prefix)
-    values: dict[str, Any] = {
-        tensor: Real(name, len(graph.tensors[tensor].shape))
-        for tensor, name in zip(graph.inputs, inputs, strict=True)
-    }
-    for node in graph.nodes:
+    # OpenVINO gets the size of a strided 1x1 conv wrong if it pads.
+    graph = split_padding(pad_in_float(merge_stem_pixels(graph)), lambda _, w: max(w.size) == 1)
+    out = Writer()
+    fallbacks = Fallbacks(out, graph)
+
+    def emit(node: Node, inputs: list[Any]) -> list[Any]:
         out.layer = node.name
-        if node in foreign.nodes:
-            foreign.connect(node, values)
-        else:
-            emit = linear.emit if isinstance(node.op, IntLinear) else weightless.emit
-            values[node.output] = emit(out, graph, node, [values[t] for t in node.inputs])
-    for tensor, name in zip(graph.outputs, outputs, strict=True):
-        out.alias(out.settled(out.laid_out(values[tensor], False)), name)
-    model = helper.make_model(
-        out.graph(
-            list(map(_value_info, inputs, interface.inputs)),
-            list(map(_value_info, outputs, interface.outputs)),
-        ),
-        ir_version=IR_VERSION,
-        opset_imports=[helper.make_opsetid("", OPSET), *foreign.opsets],
-        producer_name="kquant",
+        if node in fallbacks.nodes:
+            return fallbacks.connect(node, inputs)
+        module = linear if isinstance(node.op, IntLinear) else weightless
+        return [module.emit(out, graph, node, inputs)]
+
+    specs = (*interface.inputs, *interface.outputs)
+    ends = list(map(_value, interface.distinct_names(), specs))
+    out.graph.inputs.extend(ends[: len(graph.inputs)])
+    results = graph.run([Real(x, len(x.shape or ())) for x in out.graph.inputs], emit)
+    for y, output in zip(results, ends[len(graph.inputs) :], strict=True):
+        out.graph.append(
+            ir.node("Identity", [out.settled(out.laid_out(y, False))], outputs=[output])
+        )
+        out.graph.outputs.append(output)
+    metadata = {INTERFACE_KEY: interface.to_json()}
+    model = ir.Model(
+        out.graph, ir_version=IR_VERSION, producer_name="kquant", metadata_props=metadata
     )
-    helper.set_model_props(model, {INTERFACE_KEY: interface.to_json()})
-    onnx.save(model, path, format="protobuf")
+    ir.passes.Sequential(
+        common.TopologicalSortPass(),
+        common.RemoveUnusedNodesPass(),
+        common.DeduplicateInitializersPass(size_limit=1),
+        common.CommonSubexpressionEliminationPass(),
+        common.RemoveUnusedOpsetsPass(),
+        common.NameFixPass(),
+    )(model)
+    ir.save(model, path, format="protobuf")
 
 
-def _port_names(interface: Interface) -> list[str]:
-    """Distinct names for the inputs, then the outputs."""
-    names: list[str] = []
-    for port in (*interface.inputs, *interface.outputs):
-        name = port.name
-        while not name or name in names:
-            name += "_"
-        names.append(name)
-    return names
-
-
-def _value_info(name: str, port: Port) -> onnx.ValueInfoProto:
-    dtype = np.dtype(object if port.dtype == "string" else port.dtype)
+def _value(name: str, spec: TensorSpec) -> ir.Value:
+    dtype = (
+        ir.DataType.STRING
+        if spec.dtype == "string"
+        else ir.DataType.from_numpy(np.dtype(spec.dtype))
+    )
     # Runtimes take unknown lengths of one name to be equal, so each has its own.
-    shape = [f"{name}_{axis}" if n is None else n for axis, n in enumerate(port.shape)]
-    return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(dtype), shape)
+    return ir.val(
+        name, dtype, [f"{name}_{axis}" if n is None else n for axis, n in enumerate(spec.shape)]
+    )

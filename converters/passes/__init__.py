@@ -1,4 +1,7 @@
-"""Rewrites of the integer graph that every format gains from. None changes the results."""
+"""Rewrites of the integer graph that every format gains from. None changes the results.
+
+The others in this folder serve some formats, whose emitters run them.
+"""
 
 from kquant.converters.passes.fold_pad import fold_pad
 from kquant.converters.passes.fuse_requantize import fuse_requantize
@@ -7,7 +10,7 @@ from kquant.converters.passes.lift_to_2d import lift_to_2d
 from kquant.converters.passes.quantize_before_concat import quantize_before_concat
 from kquant.converters.passes.rescale_in_int8 import rescale_in_int8
 from kquant.converters.passes.transposed_as_conv import transposed_as_conv
-from kquant.graph import Graph
+from kquant.core import Graph
 
 PASSES = (
     quantize_before_concat,
@@ -21,7 +24,7 @@ PASSES = (
 
 
 def optimize(graph: Graph) -> Graph:
-    """Run every pass. Afterwards each conv, pool and pad on codes is two-dimensional."""
+    """Run every pass. Afterwards each quantized conv, pool and pad is two-dimensional."""
     for rewrite in PASSES:
         graph = rewrite(graph)
     return graph

@@ -4,9 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from kquant import ops
 from kquant.converters.ir import is_int8_conv
-from kquant.graph import Graph, Node
+from kquant.core import Graph, Node, ops
 
 
 def fold_pad(graph: Graph) -> Graph:
@@ -23,8 +22,8 @@ def fold_pad(graph: Graph) -> Graph:
 
 def _merged(graph: Graph, pad: Node, reader: Node) -> Node | None:
     is_max_pool = isinstance(reader.op, ops.Pool) and reader.op.kind == "max"
-    grid = graph.tensors[pad.input].grid
-    if grid is None or not (is_max_pool or is_int8_conv(graph, reader)):
+    qparams = graph.tensors[pad.input].qparams
+    if qparams is None or not (is_max_pool or is_int8_conv(graph, reader)):
         return None
     window = reader.op.window
     own = window.amounts(graph.tensors[pad.output].shape[1:-1])
@@ -36,7 +35,7 @@ def _merged(graph: Graph, pad: Node, reader: Node) -> Node | None:
         op = reader.op.with_window(padding=amounts)
     # A pool ignores its padding, which equals a zero only if no value is below zero
     # and each window holds a real element.
-    elif grid.has_zero_point(0) and np.all(total.max(axis=1) < window.size):
+    elif qparams.has_zero_point(0) and np.all(total.max(axis=1) < window.size):
         op = replace(reader.op, window=replace(window, padding=amounts))
     else:
         return None

@@ -1,18 +1,13 @@
-"""A conv or matmul whose float result is only quantized writes the codes itself."""
-
-from dataclasses import replace
+"""A conv or matmul whose float result is only quantized quantizes it itself."""
 
 from kquant.converters.ir import Quantize, is_int8_linear
-from kquant.graph import Graph
+from kquant.core import Edit, Graph
 
 
 def fuse_requantize(graph: Graph) -> Graph:
-    replacements = {}
-    for node in graph.nodes:
-        if not is_int8_linear(graph, node):
-            continue
+    edit = Edit(graph)
+    for node in filter(lambda node: is_int8_linear(graph, node), graph.nodes):
         quantize = graph.sole_reader(node.output, Quantize)
-        if quantize and (not node.op.relu or graph.grid(quantize.output).has_zero_point(0)):
-            replacements[node] = [replace(node, outputs=quantize.outputs)]
-            replacements[quantize] = []
-    return graph.rewritten(replacements)
+        if quantize and (not node.op.relu or graph.qparams(quantize.output).has_zero_point(0)):
+            edit.merge(node, quantize, node.op)
+    return edit.result()

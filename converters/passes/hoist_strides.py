@@ -2,9 +2,8 @@
 
 from dataclasses import replace
 
-from kquant import ops
 from kquant.converters.ir import is_int8_conv
-from kquant.graph import Graph, Node, Tensor
+from kquant.core import Graph, Node, Tensor, ops
 
 
 def hoist_strides(graph: Graph) -> Graph:
@@ -27,12 +26,12 @@ def hoist_strides(graph: Graph) -> Graph:
         strided = replace(node, op=node.op.with_window(strides=stride, padding=amounts))
         current[node] = [strided]
         if len(node.inputs) > 1:
-            summand = f"{node.output}_summand"
-            tensors[summand] = _sampled(graph.tensors[node.inputs[1]], stride)
+            residual = f"{node.output}_summand"
+            tensors[residual] = _sampled(graph.tensors[node.inputs[1]], stride)
             sample = ops.Pool("max", replace(ops.Window.pointwise(2), strides=stride))
             current[node] = [
-                Node(node.name, sample, node.inputs[1:], (summand,)),
-                replace(strided, inputs=(node.input, summand)),
+                Node(node.name, sample, node.inputs[1:], (residual,)),
+                replace(strided, inputs=(node.input, residual)),
             ]
     return graph.rewritten(current, tensors)
 
@@ -55,6 +54,6 @@ def _sampling(graph: Graph, reader: Node, tensor: str) -> tuple[int, ...]:
 
 
 def _sampled(tensor: Tensor, strides: tuple[int, ...]) -> Tensor:
-    batch, *lengths, channels = tensor.shape
-    kept = (n and -(-n // stride) for n, stride in zip(lengths, strides, strict=True))
-    return replace(tensor, shape=(batch, *kept, channels))
+    return tensor.packed(
+        [n and -(-n // s) for n, s in zip(tensor.shape[1:3], strides, strict=True)]
+    )

@@ -1,16 +1,10 @@
-"""One-dimensional convs, pools and pads on codes become two-dimensional ones of height 1."""
+"""Quantized one-dimensional convs, pools and pads become two-dimensional ones of height 1."""
 
 from dataclasses import replace
 from typing import Any
 
-import tensorflow as tf
-
-from kquant import ops
 from kquant.converters.ir import IntLinear
-from kquant.graph import Graph, Node, Tensor
-
-_ADD_HEIGHT = ops.Move(lambda x: tf.expand_dims(x, 1), keeps_channels=True, is_reshape=True)
-_DROP_HEIGHT = ops.Move(lambda x: tf.squeeze(x, [1]), keeps_channels=True, is_reshape=True)
+from kquant.core import Graph, Node, Tensor, ops
 
 
 def lift_to_2d(graph: Graph) -> Graph:
@@ -23,24 +17,28 @@ def lift_to_2d(graph: Graph) -> Graph:
         lifted[f"{tensor}_2d"] = replace(graph.tensors[tensor], shape=(batch, 1, *rest))
         return f"{tensor}_2d"
 
+    def reshape(node: Node, x: str, y: str) -> Node:
+        before, after = ((lifted.get(tensor) or graph.tensors[tensor]).shape for tensor in (x, y))
+        return Node(node.name, ops.Reshape.between(before, after), (x,), (y,))
+
     for node in graph.nodes:
         source = graph.tensors[node.input]
-        op = _lifted_op(node.op) if len(source.shape) == 3 and source.grid else None
+        op = _lifted_op(node.op) if len(source.shape) == 3 and source.qparams else None
         if op is None:
             continue
         new_inputs = [
             tensor for tensor in dict.fromkeys(node.inputs) if f"{tensor}_2d" not in lifted
         ]
         replacements[node] = [
-            *(Node(node.name, _ADD_HEIGHT, (tensor,), (lift(tensor),)) for tensor in new_inputs),
+            *(reshape(node, tensor, lift(tensor)) for tensor in new_inputs),
             Node(node.name, op, tuple(map(lift, node.inputs)), (lift(node.output),)),
-            Node(node.name, _DROP_HEIGHT, (lift(node.output),), node.outputs),
+            reshape(node, lift(node.output), node.output),
         ]
     return graph.rewritten(replacements, lifted)
 
 
 def _lifted_op(op: Any) -> Any:
-    if isinstance(op, ops.Pad):
+    if isinstance(op, ops.Pad) and isinstance(op.amounts, tuple):
         return ops.Pad(((0, 0), *op.amounts))
     if isinstance(op, ops.Pool):
         return replace(op, window=_lifted_window(op.window))

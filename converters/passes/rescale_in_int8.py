@@ -1,14 +1,12 @@
 """Dequantize, affine layers, relu, Quantize becomes one 1x1 depthwise conv.
 
-That covers a batch norm in front of a conv, a relu by itself, and a plain change of grid.
+That covers a batch norm in front of a conv, a relu by itself, and a plain change of qparams.
 """
 
 import numpy as np
 
-from kquant import ops
 from kquant.converters.ir import Dequantize, IntLinear, Quantize
-from kquant.graph import Graph, Node
-from kquant.numerics import MAX_CODE, Grid
+from kquant.core import QMAX, Graph, Node, QParams, ops
 
 _WEIGHT = 64
 """Large, so that it survives a coarser scale; and exact on CPUs without VNNI."""
@@ -25,17 +23,14 @@ def _fused(graph: Graph, quantize: Node) -> Node | None:
         return None
     name, relu = quantize.name, False
     if activation := graph.producer(tensor, ops.Activation):
-        if not _saturation_computes(activation.op, graph.grid(quantize.output)):
+        if not _saturation_computes(activation.op, graph.qparams(quantize.output)):
             return None
         name, relu, tensor = activation.name, True, activation.input
-    scale, bias = np.ones(output.channels), np.zeros(output.channels)
-    while affine := graph.producer(tensor, ops.Affine):
-        scale, bias = scale * affine.op.scale, bias + scale * affine.op.offset
-        name, tensor = affine.name, affine.input
+    tensor, scale, bias = ops.affine_before(graph, tensor)
     dequantize = graph.producer(tensor, Dequantize)
     if dequantize is None:
         return None
-    scale *= graph.grid(dequantize.input).scale / _WEIGHT
+    scale *= graph.qparams(dequantize.input).scale / _WEIGHT
     rank = len(output.shape) - 2
     weights = np.full((*(1,) * (rank + 1), output.channels), _WEIGHT)
     kind: ops.LinearKind = "depthwise" if output.channels > 1 else "conv"
@@ -44,7 +39,7 @@ def _fused(graph: Graph, quantize: Node) -> Node | None:
     return Node(name, op, dequantize.inputs, quantize.outputs)
 
 
-def _saturation_computes(activation: ops.Activation, grid: Grid) -> bool:
-    reach = float(grid.scale.max()) * MAX_CODE
+def _saturation_computes(activation: ops.Activation, qparams: QParams) -> bool:
+    reach = float(qparams.scale.max()) * QMAX
     within = reach <= activation.live_range[1] * (1 + 1e-6)
-    return activation.is_clip and grid.has_zero_point(0) and within
+    return activation.is_clip and qparams.has_zero_point(0) and within

@@ -3,36 +3,27 @@
 from dataclasses import replace
 
 import numpy as np
-import tensorflow as tf
 
-from kquant import ops
 from kquant.converters.ir import IntLinear, is_int8_linear
-from kquant.graph import Graph, Node
+from kquant.core import Edit, Graph, ops
 
 
 def transposed_as_conv(graph: Graph) -> Graph:
-    replacements, tensors = {}, {}
-    for node in graph.nodes:
-        if not is_int8_linear(graph, node, "transposed"):
-            continue
+    edit = Edit(graph)
+    for node in filter(lambda node: is_int8_linear(graph, node, "transposed"), graph.nodes):
         conv, excess = _conv(node.op)
-        strides, output = node.op.window.strides, graph.tensors[node.output]
-        phases = strides[0] * strides[1]
+        strides, y = node.op.window.strides, graph.tensors[node.output]
         growth = np.sum(conv.window.padding, axis=1) - conv.window.size + 1
         sizes = graph.tensors[node.input].shape[1:3]
-        lengths = (size and size + int(more) for size, more in zip(sizes, growth, strict=True))
-        name = f"{node.output}_phases"
-        tensors[name] = replace(
-            output,
-            shape=(output.shape[0], *lengths, output.channels * phases),
-            grid=output.grid and output.grid.tiled(phases),
-            observed=output.observed and output.observed.tiled(phases),
-        )
-        replacements[node] = [
-            Node(node.name, conv, node.inputs, (name,)),
-            Node(node.name, _interleave(strides, excess), (name,), node.outputs),
-        ]
-    return graph.rewritten(replacements, tensors)
+        lengths = [size and size + int(more) for size, more in zip(sizes, growth, strict=True)]
+        x = edit.add(node, conv, node.inputs, y.packed(lengths, strides[0] * strides[1]))
+        whole = [size and size * stride for size, stride in zip(lengths, strides, strict=True)]
+        x = edit.add(node, ops.DepthToSpace(strides), [x], y.packed(whole) if any(excess) else None)
+        if any(excess):
+            edit.add(
+                node, ops.Slice(tuple(slice(-extra or None) for extra in (0, *excess, 0))), [x]
+            )
+    return edit.result()
 
 
 def _conv(op: IntLinear) -> tuple[IntLinear, list[int]]:
@@ -57,16 +48,3 @@ def _conv(op: IntLinear) -> tuple[IntLinear, list[int]]:
     phases = row_phases * column_phases
     conv = op.with_weights(weights, kind="conv", window=window)
     return replace(conv, scale=np.tile(op.scale, phases), bias=np.tile(op.bias, phases)), excess
-
-
-def _interleave(strides: tuple[int, ...], excess: list[int]) -> ops.Move:
-    def function(x: tf.Tensor) -> tf.Tensor:
-        _, height, width, _ = (length or tf.shape(x)[axis] for axis, length in enumerate(x.shape))
-        channels = x.shape[-1] // (strides[0] * strides[1])
-        # A row's column phases are already in order, so only whole runs of them move.
-        x = tf.reshape(x, (-1, width, strides[0], strides[1] * channels))
-        x = tf.transpose(x, (0, 2, 1, 3))
-        x = tf.reshape(x, (-1, height * strides[0], width * strides[1], channels))
-        return x[:, : -excess[0] or None, : -excess[1] or None] if any(excess) else x
-
-    return ops.Move(function, keeps_channels=True)

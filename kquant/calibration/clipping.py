@@ -4,7 +4,7 @@ import numpy as np
 from scipy.stats import entropy
 
 from kquant.calibration.histogram import Histogram
-from kquant.numerics import MAX_CODE, Grid
+from kquant.core import QMAX, QParams
 
 PERCENTILE = 99.995
 
@@ -15,10 +15,10 @@ def shrink_factor(
     calibrator: str,
     histogram: Histogram,
     extremes: np.ndarray,
-    grid: Grid,
+    qparams: QParams,
     sensitivity: np.ndarray | None,
 ) -> float:
-    """The factor for `grid` that "percentile", "mse" or "entropy" likes best.
+    """The factor for `qparams` that "percentile", "mse" or "entropy" likes best.
 
     Args:
         extremes: The lowest and highest value of each channel that matters.
@@ -29,17 +29,17 @@ def shrink_factor(
     channel, side, _ = np.nonzero(used)
     if not len(channel):
         return 1.0
-    codes = np.stack([MAX_CODE - grid.zero_point, grid.zero_point], 1)[channel, side].clip(0.5)
-    # Each bin as a share of the way from zero to its end of the grid.
-    shares, counts = values[used] / (codes * grid.scale[channel]), histogram.counts[used]
+    qvalues = np.stack([QMAX - qparams.zero_point, qparams.zero_point], 1)[channel, side].clip(0.5)
+    # Each bin as a share of the way from zero to its end of the range.
+    shares, counts = values[used] / (qvalues * qparams.scale[channel]), histogram.counts[used]
     if calibrator == "percentile":
         return _percentile(shares, counts)
     if calibrator == "entropy":
-        return _entropy(shares, counts, np.average(codes, weights=counts))
-    weights = counts * np.square(grid.scale[channel], dtype=np.float64)
+        return _entropy(shares, counts, np.average(qvalues, weights=counts))
+    weights = counts * np.square(qparams.scale[channel], dtype=np.float64)
     if sensitivity is not None:
         weights *= sensitivity[channel] / np.bincount(channel, counts)[channel]
-    return _mse(shares, weights, codes)
+    return _mse(shares, weights, qvalues)
 
 
 def _percentile(shares: np.ndarray, counts: np.ndarray) -> float:
@@ -48,16 +48,16 @@ def _percentile(shares: np.ndarray, counts: np.ndarray) -> float:
     return float(min(shares[order[np.searchsorted(below, below[-1] * PERCENTILE / 100)]], 1.0))
 
 
-def _mse(shares: np.ndarray, weights: np.ndarray, codes: np.ndarray) -> float:
+def _mse(shares: np.ndarray, weights: np.ndarray, qvalues: np.ndarray) -> float:
     """Least squared error: as the range shrinks, rounding falls and clipping grows."""
     tail = shares > _FACTORS[-1]
-    excess = np.maximum(shares[tail] - _FACTORS[:, None], 0) * codes[tail]
+    excess = np.maximum(shares[tail] - _FACTORS[:, None], 0) * qvalues[tail]
     errors = np.square(excess) @ weights[tail] + weights.sum() * _FACTORS**2 / 12
     return float(_FACTORS[np.argmin(errors)])
 
 
 def _entropy(shares: np.ndarray, counts: np.ndarray, levels: float) -> float:
-    """Least KL divergence from the clipped distribution to one that is flat within each code."""
+    """Least KL divergence from the clipped distribution to one that is flat within each level."""
     edges = 2.0 ** np.arange(-12, 1 / 16, 1 / 8)
     mass = np.histogram(shares.clip(edges[0], 1), edges, weights=counts.astype(np.float64))[0]
 

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
+from kquant.backend.data import Batch
 from kquant.calibration.statistics import on_batches
-from kquant.data import Batch
+from kquant.core.metrics import SqnrAccumulator, mean_ratio, to_decibels
 from kquant.layers.simulation import Simulation
-from kquant.tally import Tally, decibels, mean_ratio
 
 
 class NoiseMeter:
@@ -21,7 +21,7 @@ class NoiseMeter:
     def _in_float(self, batch: Batch) -> dict[str, tf.Tensor]:
         found: dict[str, tf.Tensor] = {}
         scored = self._simulation.scored
-        self._simulation.run_float(list(map(tf.constant, batch)), scored, found.__setitem__)
+        self._simulation.trace.run(list(map(tf.constant, batch)), scored, found.__setitem__)
         return found
 
     def _simulated(self, inputs: list[tf.Tensor]) -> dict[str, tf.Tensor]:
@@ -30,8 +30,8 @@ class NoiseMeter:
 
     def sqnr(self) -> float:
         """In dB, with the outputs weighted equally whatever their sizes."""
-        tallies = {tensor: Tally() for tensor in self._simulation.scored}
+        accumulators = {tensor: SqnrAccumulator() for tensor in self._simulation.scored}
         for batch, expected in zip(self._batches, self._expected, strict=True):
             for tensor, actual in self._simulate(batch).items():
-                tallies[tensor].add(expected[tensor], actual)
-        return decibels(mean_ratio(tallies.values()))
+                accumulators[tensor].add(expected[tensor], actual)
+        return to_decibels(mean_ratio(accumulators.values()))

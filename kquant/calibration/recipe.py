@@ -7,20 +7,20 @@ import numpy as np
 import tensorflow as tf
 
 from kquant.calibration.clipping import shrink_factor
-from kquant.calibration.moments import Moments
-from kquant.calibration.profiles import channel_profiles
-from kquant.calibration.rounding import compensated_codes
+from kquant.calibration.equalization import equalization_factors
+from kquant.calibration.gptq import gptq
+from kquant.calibration.hessian import Hessian
 from kquant.calibration.statistics import Statistics
-from kquant.calibration.weight_steps import best_log_gains
+from kquant.calibration.weight_scales import best_log_scales
+from kquant.core.qparams import largest_weight
 from kquant.layers.group import QuantizedGroup
-from kquant.layers.ranges import bounded
+from kquant.layers.quantizers.ranges import bounded
 from kquant.layers.simulation import Simulation
-from kquant.numerics import largest_weight
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """The defaults are plain min/max. For `slack`, see `kquant.calibration.profiles`."""
+    """The defaults are plain min/max. For `slack`, see `kquant.calibration.equalization`."""
 
     calibrator: str = "minmax"
     slack: float = math.inf
@@ -30,65 +30,65 @@ class Recipe:
     def apply(self, simulation: Simulation, statistics: Statistics) -> None:
         self._set_ranges(simulation, statistics)
         for group in simulation.groups:
-            self._set_weights(group, statistics.moments.get(group))
+            self._set_weights(group, statistics.hessians.get(group))
 
     def _set_ranges(self, simulation: Simulation, statistics: Statistics) -> None:
         quantizers = {t: q for t, q in simulation.quantizers.items() if t in statistics.ranges}
         for tensor, quantizer in quantizers.items():
             quantizer.reset(statistics.ranges[tensor])
         weights = statistics.sensitivities
-        for tensor, widths in channel_profiles(
+        for tensor, widths in equalization_factors(
             simulation.graph, quantizers, weights, self.slack
         ).items():
-            root = quantizers[tensor]
-            headroom = np.min(widths / root.shares().numpy())
-            for member in root.family.members:
+            leader = quantizers[tensor]
+            headroom = np.min(widths / leader.finest_equalization().numpy())
+            for member in leader.scale_group.members:
                 member.reset(member.ranges * headroom)
                 member.refit(tf.constant(widths / widths.max(), tf.float32))
         if self.calibrator == "minmax":
             return
         for tensor, histogram in statistics.histograms.items():
             quantizer = quantizers[tensor]
-            extremes = bounded(quantizer.site, statistics.ranges[tensor]).numpy()
+            extremes = bounded(quantizer.spec, statistics.ranges[tensor]).numpy()
             factor = shrink_factor(
-                self.calibrator, histogram, extremes, quantizer.grid(), weights.get(tensor)
+                self.calibrator, histogram, extremes, quantizer.qparams(), weights.get(tensor)
             )
             quantizer.reset(quantizer.ranges * factor)
             quantizer.refit()
 
-    def _set_weights(self, group: QuantizedGroup, moments: Moments | None) -> None:
+    def _set_weights(self, group: QuantizedGroup, hessian: Hessian | None) -> None:
         group.weight_quantizer.reset()
         group.correction.assign(np.zeros(group.correction.shape))
-        if moments and self.compensated_rounding:
+        if hessian and self.compensated_rounding:
             if group.weight_quantizer.limit < largest_weight(8):
-                _refine_steps(group, moments)
-            if group.weight_quantizer.nudges is not None:
-                _compensate(group, moments, cancels_mean=not self.bias_correction)
-        if moments and self.bias_correction:
+                _refine_scales(group, hessian)
+            if group.weight_quantizer.gptq_offsets is not None:
+                _compensate(group, hessian, cancels_mean=not self.bias_correction)
+        if hessian and self.bias_correction:
             error = group.linear.kernel() - group.kernel()
-            group.correction.assign(moments.mean_response(error.numpy()))
+            group.correction.assign(hessian.mean_response(error.numpy()))
 
 
-def _steps(group: QuantizedGroup) -> np.ndarray:
+def _scales(group: QuantizedGroup) -> np.ndarray:
     """What one integer step of each weight is worth in the float kernel."""
-    _, step = group.weight_quantizer.codes(group.linear.kernel(), group.fold())
-    steps = tf.math.divide_no_nan(step, group.fold())
-    return tf.where(steps == 0, 1.0, steps).numpy()
+    _, scale = group.weight_quantizer.qvalues(group.linear.kernel(), group.fold())
+    scales = tf.math.divide_no_nan(scale, group.fold())
+    return tf.where(scales == 0, 1.0, scales).numpy()
 
 
-def _refine_steps(group: QuantizedGroup, moments: Moments) -> None:
-    weights, steps = group.weight_quantizer, _steps(group)
-    columns = (-1, weights.log_gain.shape[0])
-    scaled, importance = group.linear.kernel().numpy() / steps, moments.variance() * steps**2
-    gains = best_log_gains(scaled.reshape(columns), importance.reshape(columns), weights.limit)
-    weights.log_gain.assign(gains)
+def _refine_scales(group: QuantizedGroup, hessian: Hessian) -> None:
+    weights, scales = group.weight_quantizer, _scales(group)
+    columns = (-1, weights.log_scale.shape[0])
+    scaled, importance = group.linear.kernel().numpy() / scales, hessian.variance() * scales**2
+    gains = best_log_scales(scaled.reshape(columns), importance.reshape(columns), weights.limit)
+    weights.log_scale.assign(gains)
 
 
-def _compensate(group: QuantizedGroup, moments: Moments, cancels_mean: bool) -> None:
-    weights, steps = group.weight_quantizer, _steps(group)
-    covariance = moments.covariance()
+def _compensate(group: QuantizedGroup, hessian: Hessian, cancels_mean: bool) -> None:
+    weights, scales = group.weight_quantizer, _scales(group)
+    covariance = hessian.covariance()
     if cancels_mean:
-        covariance += moments.mean().transpose(0, 2, 1) * moments.mean()
-    blocks = moments.to_blocks(group.linear.kernel().numpy()), moments.to_blocks(steps, fill=1.0)
-    codes = moments.from_blocks(compensated_codes(*blocks, covariance, weights.limit))
-    weights.set_codes(codes, group.linear.kernel(), group.fold())
+        covariance += hessian.mean().transpose(0, 2, 1) * hessian.mean()
+    blocks = hessian.to_blocks(group.linear.kernel().numpy()), hessian.to_blocks(scales, fill=1.0)
+    qvalues = hessian.from_blocks(gptq(*blocks, covariance, weights.limit))
+    weights.set_qvalues(qvalues, group.linear.kernel(), group.fold())

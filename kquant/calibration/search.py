@@ -6,12 +6,12 @@ from dataclasses import replace
 
 from rich.progress import Progress
 
+from kquant.backend.data import Batch
 from kquant.calibration.noise import NoiseMeter
 from kquant.calibration.recipe import Recipe
 from kquant.calibration.sensitivity import sensitivities
 from kquant.calibration.statistics import Statistics
-from kquant.config import Config
-from kquant.data import Batch
+from kquant.core import Config
 from kquant.layers.simulation import Simulation
 
 _SLACKS = (2.0, 0.7, math.inf)

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from kquant.backend.data import Batch
 from kquant.calibration.statistics import on_batches
-from kquant.data import Batch
 from kquant.layers.simulation import Simulation
 
 
@@ -17,11 +17,11 @@ def sensitivities(simulation: Simulation, batches: Sequence[Batch]) -> dict[str,
     That is the squared gradient of a random projection of the outputs. A tensor that no
     gradient reaches is left out.
     """
-    rounded = {t: q for t, q in simulation.quantizers.items() if q.site.role != "observed"}
+    rounded = {t: q for t, q in simulation.quantizers.items() if q.spec.role != "observed"}
 
     def measure(inputs: list[tf.Tensor]) -> dict[str, tf.Tensor]:
         values: dict[str, tf.Tensor] = {}
-        simulation.run_float(inputs, {*rounded, *simulation.scored}, values.__setitem__)
+        simulation.trace.run(inputs, {*rounded, *simulation.scored}, values.__setitem__)
         outputs = [values[t] for t in simulation.scored if values[t].dtype == tf.float32]
         outputs = [tf.where(tf.math.is_finite(y), y, 0.0) for y in outputs]  # Masked logits.
         directions = [
@@ -46,6 +46,6 @@ def sensitivities(simulation: Simulation, batches: Sequence[Batch]) -> dict[str,
 
 
 def _power(gradient: tf.Tensor, x: tf.Tensor, channels: int) -> tf.Tensor:
-    # Zero is on every grid, so what a relu has cut off takes no rounding error.
+    # Zero is always exact, so what a relu has cut off takes no rounding error.
     power = tf.where(tf.equal(x, 0), 0.0, tf.square(tf.convert_to_tensor(gradient)))
     return tf.reduce_sum(tf.reshape(power, (-1, channels)), 0)

@@ -7,16 +7,14 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from kquant.backend.data import Batch
+from kquant.calibration.hessian import Hessian, sample_patches
 from kquant.calibration.histogram import Histogram
-from kquant.calibration.moments import Moments, sample_patches
-from kquant.data import Batch
-from kquant.errors import KQuantError
-from kquant.graph import Graph
-from kquant.layers import ranges
+from kquant.core import Graph, KQuantError, QuantizerSpec
+from kquant.core.cost import elements, positions
 from kquant.layers.group import QuantizedGroup
+from kquant.layers.quantizers import ranges
 from kquant.layers.simulation import Simulation
-from kquant.plan import Site
-from kquant.planner.cost import elements, positions
 
 _BATCH_ELEMENTS = 1 << 23
 """The most elements in a batch's largest tensor."""
@@ -42,36 +40,36 @@ def on_batches(
     return lambda batch: function([tf.constant(array) for array in batch])
 
 
-def _may_clip(simulation: Simulation, site: Site) -> bool:
+def _may_clip(simulation: Simulation, spec: QuantizerSpec) -> bool:
     calibrator = simulation.config.calibrator
-    if calibrator == "auto" and positions(simulation.graph, site.tensor) == 1:
+    if calibrator == "auto" and positions(simulation.graph, spec.tensor) == 1:
         return False  # One value a channel and sample says too little about the tail.
     # Other runtimes round a conv's result before its residual is added.
-    return calibrator != "minmax" and (site.role != "observed" or site.follows is not None)
+    return calibrator != "minmax" and (spec.role != "observed" or spec.follows is not None)
 
 
 class Statistics:
     """Memory does not grow with the data.
 
     Attributes:
-        ranges: The exact lows and highs of each site, by tensor.
-        histograms: Of the sites that a calibrator may clip.
+        ranges: The exact lows and highs of each quantizer, by tensor.
+        histograms: Of the quantizers that a calibrator may clip.
         sensitivities: See `kquant.calibration.sensitivity`; filled in by the search.
-        moments: Of each group's input, if rounding or bias correction will use them.
+        hessians: Of each group's input, if rounding or bias correction will use them.
     """
 
     def __init__(self, simulation: Simulation) -> None:
         self._simulation, config = simulation, simulation.config
-        self._quantizers = {t: q for t, q in simulation.quantizers.items() if not q.site.pixels}
+        self._quantizers = {t: q for t, q in simulation.quantizers.items() if not q.spec.pixels}
         self.ranges: dict[str, np.ndarray] = {}
         self.sensitivities: dict[str, np.ndarray] = {}
         self.histograms = {
             tensor: Histogram(quantizer.channels)
             for tensor, quantizer in self._quantizers.items()
-            if _may_clip(simulation, quantizer.site)
+            if _may_clip(simulation, quantizer.spec)
         }
-        self.moments: dict[QuantizedGroup, Moments] = {
-            group: Moments(group.linear.op)
+        self.hessians: dict[QuantizedGroup, Hessian] = {
+            group: Hessian(group.linear.op)
             for group in simulation.groups
             if (config.compensated_rounding or config.bias_correction)
             and group.linear.op.kind in ("conv", "depthwise", "dense")
@@ -104,8 +102,8 @@ class Statistics:
         extremes, samples = {}, {}
         seed = self._batches.assign_add(1)
         readers = defaultdict(list)
-        for group, moments in self.moments.items():
-            readers[group.contents.inputs[0]].append(moments)
+        for group, hessian in self.hessians.items():
+            readers[group.inputs[0]].append(hessian)
 
         def watch(tensor: str, x: tf.Tensor) -> None:
             if quantizer := self._quantizers.get(tensor):
@@ -113,8 +111,8 @@ class Statistics:
                 if tensor in self.histograms:
                     rows = max(_HISTOGRAM_VALUES // quantizer.channels, 256)
                     samples[tensor] = sample_patches(x, None, rows, seed)
-            for moments in readers.get(tensor, ()):
-                moments.add(x, _PATCHES, seed)
+            for hessian in readers.get(tensor, ()):
+                hessian.add(x, _PATCHES, seed)
 
-        self._simulation.run_float(inputs, {*self._quantizers, *readers}, watch)
+        self._simulation.trace.run(inputs, {*self._quantizers, *readers}, watch)
         return extremes, samples

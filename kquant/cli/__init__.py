@@ -11,8 +11,8 @@ from importlib import import_module
 from typing import NoReturn
 
 from kquant.cli.arguments import parser
-from kquant.errors import KQuantError, first_line
-from kquant.terminal import printable
+from kquant.core import KQuantError, first_line
+from kquant.core.terminal import printable
 
 
 def main() -> NoReturn:

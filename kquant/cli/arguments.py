@@ -7,9 +7,9 @@ from typing import NoReturn
 
 from kquant import __version__
 from kquant.cli.preprocessing import PRESETS
-from kquant.config import CALIBRATORS, MODES
-from kquant.targets import TARGETS
-from kquant.terminal import printable
+from kquant.core.config import CALIBRATORS, MODES
+from kquant.core.targets import TARGETS
+from kquant.core.terminal import printable
 
 _MODEL = "a .keras or .h5 file, from Keras 3 or Keras 2"
 _DATA = "a .npy or .npz file, or a folder of images"

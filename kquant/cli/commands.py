@@ -5,21 +5,20 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 import kquant
-from kquant.bridge.keras2 import converted
-from kquant.bridge.wrappers import is_quantize_aware
 from kquant.cli.model_files import open_any, open_model
 from kquant.cli.samples import read_samples
 from kquant.cli.timing import time_models
-from kquant.config import Config, Rule
+from kquant.core import Config, KQuantError, Rule
+from kquant.core.terminal import progress, table
 from kquant.diagnosis import Comparison
 from kquant.diagnosis.comparing import lacks_ranges
-from kquant.errors import KQuantError
-from kquant.formats import SAVED_MODEL, format_of
-from kquant.loading import LoadedModel
-from kquant.model import QuantizedModel
-from kquant.reports import ExportReport
-from kquant.staging import check_replaceable
-from kquant.terminal import progress, table
+from kquant.exporting.report import ExportReport
+from kquant.exporting.staging import check_replaceable
+from kquant.importers.keras2 import converted
+from kquant.importers.tfmot_wrappers import is_quantize_aware
+from kquant.model.model import QuantizedModel
+from kquant.runtime.formats import SAVED_MODEL, format_of
+from kquant.runtime.loading import LoadedModel
 
 _CONFIG_FLAGS = (
     *("target", "mode", "calibrator", "weight_bits"),
@@ -42,7 +41,7 @@ class Result:
 def convert(arguments: Namespace) -> ExportReport:
     chosen = format_of(arguments.output)
     # A missing package or an unusable path is better found before calibration than after.
-    chosen.function("write")
+    chosen.writer()
     check_replaceable(arguments.output, is_folder=chosen is SAVED_MODEL)
     if arguments.integer_io and "integer_io" not in chosen.options:
         raise KQuantError("--integer-io is for .tflite files. Remove it, or change the output.")
@@ -63,9 +62,9 @@ def inspect(arguments: Namespace) -> Result:
     if not isinstance(model, LoadedModel):
         model = _quantized(model, arguments)
     sides = {"inputs": model.interface.inputs, "outputs": model.interface.outputs}
-    rows = [(side[:-1], x.name, x.shape, x.dtype) for side, ports in sides.items() for x in ports]
+    rows = [(side[:-1], x.name, x.shape, x.dtype) for side, specs in sides.items() for x in specs]
     text = table(("Port", "Name", "Shape", "Type"), rows)
-    fields = {side: list(map(asdict, ports)) for side, ports in sides.items()}
+    fields = {side: list(map(asdict, specs)) for side, specs in sides.items()}
     if isinstance(model, LoadedModel):
         _refuse_config_flags(arguments)
         return Result(text, fields)

@@ -7,8 +7,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps
 
-from kquant.errors import KQuantError, first_line
-from kquant.interface import Port
+from kquant.core import KQuantError, TensorSpec, first_line
 
 _SUFFIXES = (
     *(".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm"),
@@ -44,12 +43,12 @@ def _visible_files(folder: Path) -> Iterator[Path]:
         yield from (Path(parent, name) for name in names if not name.startswith("."))
 
 
-def image_shape(port: Port, size: list[int] | None) -> tuple[int, int, int]:
+def image_shape(spec: TensorSpec, size: list[int] | None) -> tuple[int, int, int]:
     """The height, width and channels to read images at."""
-    shape = (*port.shape[1:], 1) if len(port.shape) == 3 else port.shape[1:]
+    shape = (*spec.shape[1:], 1) if len(spec.shape) == 3 else spec.shape[1:]
     if len(shape) != 3 or shape[2] not in _MODES:
         raise KQuantError(
-            f"Input {port.name!r} has shape {port.shape}, and images are (batch, height, width, "
+            f"Input {spec.name!r} has shape {spec.shape}, and images are (batch, height, width, "
             "1, 3 or 4 channels). Pass the samples as a .npy file."
         )
     height, width = size or shape[:2]

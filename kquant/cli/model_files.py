@@ -17,10 +17,10 @@ import h5py
 import keras
 
 from kquant.cli.stored_code import entries, stored_code
-from kquant.errors import KQuantError, first_line
-from kquant.formats import FORMATS
-from kquant.interface import INTERFACE_FILE
-from kquant.loading import load
+from kquant.core import KQuantError, first_line
+from kquant.core.interface import INTERFACE_FILE
+from kquant.runtime.formats import FORMATS
+from kquant.runtime.loading import load
 
 _TFMOT_WRAPPERS = ("Quantize", "PruneLowMagnitude", "ClusterWeights")
 

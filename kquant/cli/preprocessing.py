@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from kquant.errors import KQuantError
+from kquant.core import KQuantError
 
 
 @dataclass(frozen=True)

@@ -10,28 +10,27 @@ import numpy as np
 
 from kquant.cli.images import image_files, image_shape, read_image
 from kquant.cli.preprocessing import PRESETS, Preprocessing
-from kquant.errors import KQuantError, first_line
-from kquant.interface import Interface, Port, pack
-from kquant.terminal import progress
+from kquant.core import Interface, KQuantError, TensorSpec, first_line, pack
+from kquant.core.terminal import progress
 
 
 def read_samples(path: Path, interface: Interface, arguments: Namespace) -> Any:
     """At most `--samples` of them, in the model's own input structure."""
-    preprocess, ports = Preprocessing.stated(arguments), interface.inputs
-    if len(ports) > 1 and (preprocess or path.is_dir()):
+    preprocess, specs = Preprocessing.stated(arguments), interface.inputs
+    if len(specs) > 1 and (preprocess or path.is_dir()):
         raise KQuantError(
             "Images and preprocessing flags serve a model with one input. Pass a .npz file of "
-            f"prepared arrays named {[port.name for port in ports]}."
+            f"prepared arrays named {[spec.name for spec in specs]}."
         )
     if path.is_dir():
-        if preprocess is None and ports[0].dtype != "uint8":
+        if preprocess is None and specs[0].dtype != "uint8":
             raise KQuantError(
                 "State how the model wants its pixels, since a wrong guess ruins the ranges: "
                 f"pass --preprocess with one of {', '.join(PRESETS)}, or --mean and --std."
             )
-        arrays = [_images(path, ports[0], arguments)]
+        arrays = [_images(path, specs[0], arguments)]
     else:
-        arrays = _arrays(path, ports, arguments)
+        arrays = _arrays(path, specs, arguments)
     inputs = [preprocess(array) if preprocess else array for array in arrays]
     return pack(interface.input_nest, inputs)
 
@@ -41,15 +40,15 @@ def _spread(count: int, most: int) -> np.ndarray:
     return np.linspace(0, count, min(count, most), endpoint=False).astype(int)
 
 
-def _images(folder: Path, port: Port, arguments: Namespace) -> np.ndarray:
-    files, shape = image_files(folder), image_shape(port, arguments.size)
+def _images(folder: Path, spec: TensorSpec, arguments: Namespace) -> np.ndarray:
+    files, shape = image_files(folder), image_shape(spec, arguments.size)
     with progress() as bars:
         chosen = bars.track(_spread(len(files), arguments.samples), description="Reading images")
         images = np.stack([read_image(files[i], shape, arguments.resize == "crop") for i in chosen])
-    return images if len(port.shape) == 4 else images[..., 0]
+    return images if len(spec.shape) == 4 else images[..., 0]
 
 
-def _arrays(path: Path, ports: tuple[Port, ...], arguments: Namespace) -> list[np.ndarray]:
+def _arrays(path: Path, specs: tuple[TensorSpec, ...], arguments: Namespace) -> list[np.ndarray]:
     if not path.exists():
         raise KQuantError(f"There is no file or folder at {str(path)!r}. Check the path.")
     if path.suffix.lower() not in (".npy", ".npz"):
@@ -61,7 +60,7 @@ def _arrays(path: Path, ports: tuple[Port, ...], arguments: Namespace) -> list[n
         # Mapping reads only the samples that are chosen, but cannot serve a pickle.
         stored = np.load(path, allow_pickle=True) if arguments.allow_code else np.load(path, "r")
         named = stored if isinstance(stored, Mapping) else {arguments.key or path.stem: stored}
-        found = [named[key] for key in _keys(named, ports, arguments.key)]
+        found = [named[key] for key in _keys(named, specs, arguments.key)]
     except (OSError, ValueError, EOFError, BadZipFile) as error:
         if "pickle" in str(error) or "Python objects" in str(error):
             raise KQuantError(
@@ -72,36 +71,36 @@ def _arrays(path: Path, ports: tuple[Port, ...], arguments: Namespace) -> list[n
             f"Cannot read {str(path)!r}: {first_line(error)}. Save it again with `numpy.save`."
         ) from error
     arrays = [
-        port.shaped(array.tolist() if array.dtype == object else array)
-        for port, array in zip(ports, map(np.asarray, found), strict=True)
+        spec.shaped(array.tolist() if array.dtype == object else array)
+        for spec, array in zip(specs, map(np.asarray, found), strict=True)
     ]
     if len({len(array) for array in arrays}) > 1:
         return arrays  # Thinning would hide the mismatch from the check that reports it.
     return [array[_spread(len(array), arguments.samples)] for array in arrays]
 
 
-def _keys(named: Mapping[str, Any], ports: tuple[Port, ...], key: str | None) -> list[str]:
+def _keys(named: Mapping[str, Any], specs: tuple[TensorSpec, ...], key: str | None) -> list[str]:
     """The array for each input: as asked, by the input's name, or the only one that fits."""
-    wanted = [key] if key and len(ports) == 1 else [port.name for port in ports]
+    wanted = [key] if key and len(specs) == 1 else [spec.name for spec in specs]
     if set(wanted) <= set(named):
         return wanted
-    if len(ports) > 1:
+    if len(specs) > 1:
         raise KQuantError(
             f"The model's inputs are {wanted}, and the data holds {list(named)}. "
             "Pass a .npz file with an array named after each input."
         )
-    fitting = [name for name in named if len(named) == 1 or _fits(ports[0], named, name)]
+    fitting = [name for name in named if len(named) == 1 or _fits(specs[0], named, name)]
     if key or len(fitting) != 1:
         raise KQuantError(
             f"The data holds the arrays {list(named)}. Choose the one for input "
-            f"{ports[0].name!r}, of shape {ports[0].shape}, with --key."
+            f"{specs[0].name!r}, of shape {specs[0].shape}, with --key."
         )
     return fitting
 
 
-def _fits(port: Port, named: Mapping[str, Any], name: str) -> bool:
+def _fits(spec: TensorSpec, named: Mapping[str, Any], name: str) -> bool:
     try:
-        port.shaped(named[name])
+        spec.shaped(named[name])
     except (KQuantError, ValueError):  # NumPy refuses a pickled array, such as one of file names.
         return False
     return True

@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from kquant.bridge.wrappers import TFMOT
+from kquant.importers.tfmot_wrappers import TFMOT
 
 _CODE_CLASSES = ("Lambda", "__lambda__", "TensorFlowOpLayer", "TFSMLayer", "TorchModuleWrapper")
 

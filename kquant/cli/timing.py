@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from kquant.errors import KQuantError, first_line
-from kquant.interface import Port
-from kquant.loading import LoadedModel
-from kquant.terminal import progress
+from kquant.core import KQuantError, TensorSpec, first_line
+from kquant.core.synthetic import made_up
+from kquant.core.terminal import progress
+from kquant.runtime.loading import LoadedModel
 
 _WARM_UP = 3
 
@@ -31,7 +31,7 @@ class Timing:
 
 
 def time_models(models: Sequence[Any], batch: int, runs: int, sizes: list[int]) -> list[Timing]:
-    inputs = [[_made_up(port, batch, sizes) for port in _ports(model)] for model in models]
+    inputs = [[_made_up(spec, batch, sizes) for spec in _specs(model)] for model in models]
     calls = list(map(_call, models, inputs))
     seconds = np.empty((_WARM_UP + runs, len(calls)))
     with progress() as bars:
@@ -44,27 +44,23 @@ def time_models(models: Sequence[Any], batch: int, runs: int, sizes: list[int]) 
     return [Timing(len(x[0]), *found) for x, found in zip(inputs, percentiles, strict=True)]
 
 
-def _ports(model: Any) -> Sequence[Port]:
+def _specs(model: Any) -> Sequence[TensorSpec]:
     if isinstance(model, LoadedModel):
         return model.interface.inputs
     if not getattr(model, "inputs", None):
         raise KQuantError(f"{model.name!r} does not declare its inputs. Time its export instead.")
-    return [Port(x.name, tuple(x.shape), tf.as_dtype(x.dtype).name) for x in model.inputs]
+    return [TensorSpec(x.name, tuple(x.shape), tf.as_dtype(x.dtype).name) for x in model.inputs]
 
 
-def _made_up(port: Port, batch: int, sizes: list[int]) -> np.ndarray:
-    unknown = port.shape[1:].count(None)
+def _made_up(spec: TensorSpec, batch: int, sizes: list[int]) -> np.ndarray:
+    unknown = spec.shape[1:].count(None)
     if unknown > len(sizes):
         raise KQuantError(
-            f"Input {port.name!r} has shape {port.shape}. "
+            f"Input {spec.name!r} has shape {spec.shape}. "
             f"Pass --size with {unknown} numbers, for the open axes after the batch."
         )
-    given = iter(sizes)
-    shape = (port.shape[0] or batch, *(length or next(given) for length in port.shape[1:]))
-    if port.dtype == "string":
-        return np.full(shape, b"a", object)
-    values = np.random.default_rng(0).random(shape)  # As whole numbers, 0 and 1 index any table.
-    return (values if "float" in port.dtype else values.round()).astype(port.dtype)
+    # As whole numbers, 0 and 1 index any table.
+    return made_up(spec.shape, spec.dtype, batch, sizes, (0, 1), np.random.default_rng(0))
 
 
 def _call(model: Any, inputs: list[np.ndarray]) -> Callable[[], Any]:

@@ -7,19 +7,20 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from kquant.bridge import as_keras3
+from kquant.backend.data import Batch, batches
 from kquant.calibration.statistics import batch_size
-from kquant.data import Batch, batches
+from kquant.core import Interface, KQuantError, TensorSpec, first_line, pack
+from kquant.core.errors import check_count
+from kquant.core.metrics import SqnrAccumulator, mean_ratio, to_decibels
+from kquant.core.terminal import progress
 from kquant.diagnosis.layer_noise import LayerWatch
-from kquant.diagnosis.results import Comparison, OutputNoise
+from kquant.diagnosis.results import Comparison
+from kquant.diagnosis.rows import OutputNoise
 from kquant.diagnosis.sensitivity import Sensitivity
-from kquant.errors import KQuantError, check_count, first_line
-from kquant.interface import Interface, Port, pack
-from kquant.layers.fake_quantize import UNSET
-from kquant.loading import LoadedModel
-from kquant.model import QuantizedModel, require_quantized
-from kquant.tally import Tally, decibels, mean_ratio
-from kquant.terminal import progress
+from kquant.importers import as_keras3
+from kquant.layers.quantizers.activations import UNSET
+from kquant.model.model import QuantizedModel, require_quantized
+from kquant.runtime.loading import LoadedModel
 
 _EXPORT_BATCH = 8
 
@@ -64,7 +65,7 @@ def compare(
         )
     # Half of calibration's size, since every float tensor of a batch is held at once.
     size = max(batch_size(simulation.graph) // 2, 1)
-    outputs, layers = _OutputWatch(model, qmodel.interface), LayerWatch(qmodel)
+    outputs, layers = _OutputWatch(model, qmodel.interface), LayerWatch(simulation)
     sensitivity, kept = Sensitivity(simulation), []
     wanted = ranking_samples or sensitivity.affordable_samples
     with progress() as bars:
@@ -84,7 +85,7 @@ def compare(
 
 
 def lacks_ranges(qmodel: QuantizedModel) -> bool:
-    return qmodel.simulation.evidence == UNSET
+    return qmodel.simulation.calibration_state == UNSET
 
 
 def _read(data: Any, size: int, count: int, model: QuantizedModel | LoadedModel) -> Iterator[Batch]:
@@ -107,7 +108,7 @@ def _first(
 class _OutputWatch:
     def __init__(self, model: keras.Model, interface: Interface) -> None:
         self._model, self._interface = model, interface
-        self._tallies = [Tally() for _ in interface.outputs]
+        self._accumulators = [SqnrAccumulator() for _ in interface.outputs]
         self._same, self._answers = np.zeros((2, len(interface.outputs)))
         self.samples = 0
 
@@ -121,10 +122,10 @@ class _OutputWatch:
             )
         self.samples += len(batch[0])
         for index, (want, got) in enumerate(zip(expected, actual, strict=True)):
-            port = self._interface.outputs[index]
-            if _is_real(port):
-                self._tallies[index].add(want, got)
-            same = _same_answers(port, want, got)
+            spec = self._interface.outputs[index]
+            if _is_real(spec):
+                self._accumulators[index].add(want, got)
+            same = _same_answers(spec, want, got)
             self._same[index] += same.sum()
             self._answers[index] += same.size
 
@@ -141,28 +142,30 @@ class _OutputWatch:
 
     @property
     def sqnr(self) -> float | None:
-        pairs = zip(self._interface.outputs, self._tallies, strict=True)
-        real = [tally for port, tally in pairs if _is_real(port)]
-        return decibels(mean_ratio(real)) if real else None
+        pairs = zip(self._interface.outputs, self._accumulators, strict=True)
+        real = [accumulator for spec, accumulator in pairs if _is_real(spec)]
+        return to_decibels(mean_ratio(real)) if real else None
 
     @property
     def rows(self) -> tuple[OutputNoise, ...]:
-        measures = self._tallies, self._same, self._answers
+        measures = self._accumulators, self._same, self._answers
         return tuple(
             OutputNoise(
-                port.name,
-                decibels(tally.ratio) if _is_real(port) else None,
+                spec.name,
+                to_decibels(accumulator.ratio) if _is_real(spec) else None,
                 float(same / answers) if answers else None,
             )
-            for port, tally, same, answers in zip(self._interface.outputs, *measures, strict=True)
+            for spec, accumulator, same, answers in zip(
+                self._interface.outputs, *measures, strict=True
+            )
         )
 
 
-def _same_answers(port: Port, want: np.ndarray, got: np.ndarray) -> np.ndarray:
+def _same_answers(spec: TensorSpec, want: np.ndarray, got: np.ndarray) -> np.ndarray:
     """Whether each answer is the same. A single float gives no answer."""
-    if port.dtype == "string":  # ONNX Runtime answers in `str`, and TensorFlow in bytes.
+    if spec.dtype == "string":  # ONNX Runtime answers in `str`, and TensorFlow in bytes.
         return want == tf.constant(got, tf.string).numpy()
-    if not _is_real(port):
+    if not _is_real(spec):
         return want == got
     if want.ndim < 2 or want.shape[-1] < 2:
         return np.zeros(0, bool)
@@ -171,5 +174,5 @@ def _same_answers(port: Port, want: np.ndarray, got: np.ndarray) -> np.ndarray:
     return (want.argmax(-1) == got.argmax(-1)) & ~is_broken
 
 
-def _is_real(port: Port) -> bool:
-    return "float" in port.dtype
+def _is_real(spec: TensorSpec) -> bool:
+    return "float" in spec.dtype

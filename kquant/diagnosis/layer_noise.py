@@ -6,49 +6,48 @@ from typing import Any
 
 import tensorflow as tf
 
-from kquant.data import Batch
-from kquant.diagnosis.results import LayerNoise
+from kquant.backend.data import Batch
+from kquant.core.metrics import SqnrAccumulator, mean_ratio, to_decibels
+from kquant.diagnosis.rows import LayerNoise
 from kquant.diagnosis.sensitivity import work
-from kquant.layers.fake_quantize import FakeQuantize
+from kquant.exporting.summary import summarize
 from kquant.layers.group import QuantizedGroup
+from kquant.layers.quantizers.activations import FakeQuantize
+from kquant.layers.simulation import Simulation
 from kquant.layers.steps import StepLayer
-from kquant.model import QuantizedModel
-from kquant.reports import summary
-from kquant.tally import Tally, decibels, mean_ratio
 
 
 class LayerWatch:
     """Memory does not grow with the data."""
 
-    def __init__(self, qmodel: QuantizedModel) -> None:
-        self._qmodel = qmodel
-        simulation = self._simulation = qmodel.simulation
-        self._rounded = {t for t, q in simulation.quantizers.items() if q.site.role != "observed"}
-        group_outputs = {group.contents.outputs[0] for group in simulation.groups}
+    def __init__(self, simulation: Simulation) -> None:
+        self._simulation = simulation
+        self._rounded = {t for t, q in simulation.quantizers.items() if q.spec.role != "observed"}
+        group_outputs = {group.outputs[0] for group in simulation.groups}
         self._watched = {*self._rounded, *group_outputs, *simulation.scored}
-        self._tallies: dict[str, Tally] = defaultdict(Tally)
+        self._accumulators: dict[str, SqnrAccumulator] = defaultdict(SqnrAccumulator)
         self._clipped: dict[str, float] = defaultdict(float)
         self._samples = 0
 
     def run(self, batch: Batch) -> list[tf.Tensor]:
         """Measure a batch, and return the simulated outputs."""
         inputs, exact = list(map(tf.constant, batch)), dict[str, tf.Tensor]()
-        self._simulation.run_float(inputs, self._watched, exact.__setitem__)
+        self._simulation.trace.run(inputs, self._watched, exact.__setitem__)
         self._samples += len(batch[0])
 
         def note(tensor: str, value: tf.Tensor) -> None:
             if tensor in exact:
-                self._tallies[tensor].add(exact.pop(tensor), value)
+                self._accumulators[tensor].add(exact.pop(tensor), value)
 
         def run_step(layer: StepLayer, values: list[Any]) -> Sequence[Any]:
             results = layer(values)
-            for tensor, value in zip(layer.contents.outputs, results, strict=True):
+            for tensor, value in zip(layer.outputs, results, strict=True):
                 if tensor not in self._rounded:
                     note(tensor, value)
             return results
 
         def quantize(quantizer: FakeQuantize, x: tf.Tensor) -> tf.Tensor:
-            tensor, y = quantizer.site.tensor, quantizer(x)
+            tensor, y = quantizer.spec.tensor, quantizer(x)
             if tensor in self._rounded:
                 self._clipped[tensor] += float(quantizer.clipping_rate(x)) * len(batch[0])
                 note(tensor, y if quantizer.shift is None else y - quantizer.shift)
@@ -58,21 +57,23 @@ class LayerWatch:
 
     @property
     def rounding_sqnr(self) -> float:
-        return decibels(mean_ratio(self._tallies[tensor] for tensor in self._simulation.scored))
+        return to_decibels(
+            mean_ratio(self._accumulators[tensor] for tensor in self._simulation.scored)
+        )
 
     def rows(self, noise: dict[StepLayer, float]) -> tuple[LayerNoise, ...]:
         """Each input and step that is rounded, in running order. `noise` is each step's own."""
         simulation, total = self._simulation, sum(noise.values())
-        ports = zip(self._qmodel.interface.inputs, simulation.graph.inputs, strict=True)
+        specs = zip(simulation.interface.inputs, simulation.graph.inputs, strict=True)
         rows = [
-            LayerNoise(port.name, "Input", "int8", *self._measured(tensor), None, 0.0, 0)
-            for port, tensor in ports
+            LayerNoise(spec.name, "Input", "int8", *self._measured(tensor), None, 0.0, 0)
+            for spec, tensor in specs
             if tensor in self._rounded
         ]
-        described = iter(summary(self._qmodel).rows)
-        for _, layer in simulation.steps:
+        described = iter(summarize(simulation).rows)
+        for layer in simulation.steps:
             parts = [next(described) for _ in layer.contents.nodes]
-            tensor = next((t for t in layer.contents.outputs if t in self._rounded), None)
+            tensor = next((t for t in layer.outputs if t in self._rounded), None)
             if tensor is None and not isinstance(layer, QuantizedGroup):
                 continue
             own = noise.get(layer)
@@ -81,8 +82,8 @@ class LayerWatch:
                     parts[0].layer,
                     "+".join(part.op for part in parts),
                     parts[0].precision,
-                    *self._measured(tensor or layer.contents.outputs[0]),
-                    sensitivity=None if own is None else decibels(own),
+                    *self._measured(tensor or layer.outputs[0]),
+                    sensitivity=None if own is None else to_decibels(own),
                     noise_share=own / total if own else 0.0,
                     work=work(simulation, layer),
                 )
@@ -91,4 +92,4 @@ class LayerWatch:
 
     def _measured(self, tensor: str) -> tuple[float, float | None]:
         clipped = self._clipped[tensor] / self._samples if tensor in self._rounded else None
-        return decibels(self._tallies[tensor].ratio), clipped
+        return to_decibels(self._accumulators[tensor].ratio), clipped

@@ -1,10 +1,11 @@
 """A comparison as HTML. Every piece of a user's text is escaped here or by Matplotlib."""
 
+from collections.abc import Sequence
 from html import escape
 
+from kquant.core.terminal import printable
 from kquant.diagnosis import plots
-from kquant.diagnosis.results import Comparison, Table
-from kquant.terminal import printable
+from kquant.diagnosis.rows import LayerNoise, Table
 
 # Scoped to one class, since a notebook shares its page with the fragment.
 _STYLE = """
@@ -21,35 +22,41 @@ _STYLE = """
 """
 
 
-def page(comparison: Comparison) -> str:
+def page(body: str) -> str:
     return (
         '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
         "<title>kquant: int8 against float</title></head>"
-        f"<body>{fragment(comparison)}</body></html>"
+        f"<body>{body}</body></html>"
     )
 
 
-def fragment(comparison: Comparison) -> str:
+def fragment(
+    findings: Sequence[str],
+    output_table: Table,
+    layer_table: Table,
+    layers: Sequence[LayerNoise],
+    ranking: Sequence[LayerNoise],
+) -> str:
     parts = [
         "<h1>Int8 against float</h1>",
-        *(f"<p>{escape(line)}</p>" for line in comparison.findings()),
+        *(f"<p>{escape(line)}</p>" for line in findings),
         "<h2>Outputs</h2>",
-        _table(comparison.output_table(), text_columns=1),
+        _table(output_table, text_columns=1),
     ]
-    if comparison.ranking:
+    if ranking:
         parts += [
             "<h2>Most sensitive layers</h2>",
             "<p>Labels give the outputs' SQNR when that layer alone is quantized.</p>",
-            plots.ranking(comparison.ranking),
+            plots.ranking(ranking),
         ]
-    if comparison.layers:
+    if layers:
         parts += [
             "<h2>Through the model</h2>",
             "<p>Each layer's output, with the whole model quantized. Higher SQNR is better.</p>",
-            plots.depth(comparison.layers),
+            plots.depth(layers),
             "<h2>Layers</h2>",
-            _table(comparison.layer_table(), text_columns=3),
+            _table(layer_table, text_columns=3),
         ]
     return f'<div class="kquant"><style>{_STYLE}</style>{"".join(parts)}</div>'
 

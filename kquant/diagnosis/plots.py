@@ -9,8 +9,8 @@ import matplotlib
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from kquant.diagnosis.results import LayerNoise
-from kquant.terminal import printable
+from kquant.core.terminal import printable
+from kquant.diagnosis.rows import LayerNoise
 
 _BARS, _TICKS, _LABEL_LENGTH = 15, 40, 36
 _BLUE, _ORANGE = "#2a6fb0", "#d1651a"

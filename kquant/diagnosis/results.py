@@ -7,50 +7,10 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from kquant.errors import KQuantError
-from kquant.staging import check_local
-from kquant.terminal import decibels, table
-
-Table = tuple[tuple[str, ...], list[tuple[str, ...]]]
-
-
-@dataclass(frozen=True)
-class OutputNoise:
-    """One output against the float model's.
-
-    Attributes:
-        sqnr: In dB; None if the output is not a float.
-        agreement: The share of equal answers: the argmax of the last axis, or the value itself
-            if it is not a float. None for a single float.
-    """
-
-    name: str
-    sqnr: float | None
-    agreement: float | None
-
-
-@dataclass(frozen=True)
-class LayerNoise:
-    """One input, fused group or other layer whose result is rounded.
-
-    Attributes:
-        layer: The name for a `Rule`; a group goes by its first layer.
-        sqnr: In dB, of its output with the whole model quantized.
-        clipping_rate: The share of its output beyond the grid; None if that is not rounded.
-        sensitivity: In dB, of the model's outputs with this layer alone quantized. Lower is
-            worse. None if only its readers round its output.
-        noise_share: Its share of the noise that all layers make alone.
-        work: Multiply-accumulates for one sample, or output elements if it has none.
-    """
-
-    layer: str
-    ops: str
-    precision: str
-    sqnr: float
-    clipping_rate: float | None
-    sensitivity: float | None
-    noise_share: float
-    work: int
+from kquant.core import KQuantError
+from kquant.core.terminal import decibels, table
+from kquant.diagnosis.rows import LayerNoise, OutputNoise, Table
+from kquant.exporting.staging import check_local
 
 
 @dataclass(frozen=True, repr=False)
@@ -91,7 +51,7 @@ class Comparison:
         """One page with plots, which needs no other file and no network."""
         from kquant.diagnosis.page import page  # Matplotlib is slow to import.
 
-        return page(self)
+        return page(self._repr_html_())
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a `.html` or a `.json` file."""
@@ -144,7 +104,8 @@ class Comparison:
     def _repr_html_(self) -> str:
         from kquant.diagnosis.page import fragment
 
-        return fragment(self)
+        tables = self.output_table(), self.layer_table()
+        return fragment(self.findings(), *tables, self.layers, self.ranking)
 
 
 def _percent(value: float | None, digits: int) -> str:

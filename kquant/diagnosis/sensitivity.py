@@ -10,14 +10,15 @@ from collections.abc import Sequence
 import keras
 import tensorflow as tf
 
-from kquant import ops
-from kquant.data import Batch
+from kquant.backend.data import Batch
+from kquant.core import ops
+from kquant.core.cost import elements, multiply_accumulates
+from kquant.core.graph import execute
+from kquant.core.metrics import SqnrAccumulator, mean_ratio
+from kquant.core.terminal import progress
 from kquant.layers.group import QuantizedGroup
 from kquant.layers.simulation import Simulation
 from kquant.layers.steps import StepLayer
-from kquant.planner.cost import elements, multiply_accumulates
-from kquant.tally import Tally, mean_ratio
-from kquant.terminal import progress
 
 WORK_LIMIT = 10**12
 """Multiply-accumulates for the whole ranking, which reruns half the model for each layer."""
@@ -42,23 +43,24 @@ class Sensitivity:
 
     def __init__(self, simulation: Simulation) -> None:
         self._simulation = simulation
-        self._steps = [layer for _, layer in simulation.steps]
-        self._last_reader = {t: layer for layer in self._steps for t in layer.contents.inputs}
+        self._steps = simulation.steps
         self._own_outputs = self._stored_for_float_readers()
         self.layers = [
             layer
             for layer in self._steps
-            if isinstance(layer, QuantizedGroup) or self._own_outputs & set(layer.contents.outputs)
+            if isinstance(layer, QuantizedGroup) or self._own_outputs & set(layer.outputs)
         ]
 
     def _stored_for_float_readers(self) -> set[str]:
         read_as_float = set(self._simulation.graph.outputs)
-        for step, layer in reversed(self._simulation.steps):
+        for layer in reversed(self._steps):
             is_carrier = not isinstance(layer, QuantizedGroup)
-            if step.mode != "static" or (is_carrier and layer.contents.outputs[0] in read_as_float):
-                read_as_float.update(layer.contents.inputs)
-        sites = self._simulation.plan.sites
-        return {site.tensor for site in sites if site.role == "stored"} & read_as_float
+            if layer.contents.step.mode != "static" or (
+                is_carrier and layer.outputs[0] in read_as_float
+            ):
+                read_as_float.update(layer.inputs)
+        specs = self._simulation.plan.quantizers
+        return {spec.tensor for spec in specs if spec.role == "stored"} & read_as_float
 
     @property
     def affordable_samples(self) -> int:
@@ -71,56 +73,50 @@ class Sensitivity:
     def measure(self, batches: Sequence[Batch]) -> dict[StepLayer, float]:
         """For each layer, the outputs' ratio of noise to signal when it alone is quantized."""
         scored = self._simulation.scored
-        tallies: dict[tuple[StepLayer, str], Tally] = defaultdict(Tally)
+        accumulators: dict[tuple[StepLayer, str], SqnrAccumulator] = defaultdict(SqnrAccumulator)
         with progress() as bars, keras.StatelessScope():  # Keeps added losses off the layers.
             task = bars.add_task("Ranking layers", total=len(batches) * len(self.layers))
             for batch in batches:
                 inputs = zip(self._simulation.graph.inputs, batch, strict=True)
                 values = {tensor: tf.constant(array) for tensor, array in inputs}
-                expected = self._finished(dict(values), self._steps)
+                expected = self._finished(values, self._steps)
                 for index, layer in enumerate(self._steps):
                     if layer in self.layers:
                         # The layers before this one are float, so their results are reused.
                         fork = {**values, **self._quantized(layer, values)}
                         actual = self._finished(fork, self._steps[index + 1 :])
                         for tensor in scored:
-                            tallies[layer, tensor].add(expected[tensor], actual[tensor])
+                            accumulators[layer, tensor].add(expected[tensor], actual[tensor])
                         bars.advance(task)
-                    self._finished(values, [layer])
-        return {layer: mean_ratio(tallies[layer, t] for t in scored) for layer in self.layers}
+                    values = self._finished(values, [layer], later=self._steps[index + 1 :])
+        return {layer: mean_ratio(accumulators[layer, t] for t in scored) for layer in self.layers}
 
-    def _finished(self, values: Values, steps: Sequence[StepLayer]) -> Values:
-        """Run `steps` in float, and drop from `values` what no later step reads."""
-        for layer in steps:
-            values.update(_in_float(layer, values))
-            for tensor in set(layer.contents.inputs).difference(self._simulation.scored):
-                if self._last_reader[tensor] is layer:
-                    del values[tensor]
-        return values
+    def _finished(
+        self, values: Values, steps: Sequence[StepLayer], later: Sequence[StepLayer] = ()
+    ) -> Values:
+        """Run `steps` in float, and keep what is scored or what `later` steps read."""
+        keep = {*self._simulation.scored, *(tensor for layer in later for tensor in layer.inputs)}
+        return execute(steps, values, StepLayer.in_float, keep)
 
     def _quantized(self, layer: StepLayer, values: Values) -> Values:
-        contents = layer.contents
+        inputs, last = [values[tensor] for tensor in layer.inputs], layer.contents.calls[-1]
         if isinstance(layer, QuantizedGroup):
-            inputs = [values[tensor] for tensor in contents.inputs]
-            if layer.mode == "static":
-                inputs = list(map(self._rounded, contents.inputs, inputs))
-            outputs = layer(inputs)
-            if isinstance(contents.nodes[-1].op, ops.Activation):  # It may be left to saturation.
-                outputs = contents.calls[-1](outputs)
-            results = dict(zip(contents.outputs, outputs, strict=True))
+            is_static = layer.mode == "static"
+            outputs = layer(list(map(self._rounded, layer.inputs, inputs)) if is_static else inputs)
+            if isinstance(last.op, ops.Activation):  # It may be left to saturation.
+                outputs = last(outputs)
         else:
-            results = _in_float(layer, values)
-        return {t: self._rounded(t, y) if t in self._own_outputs else y for t, y in results.items()}
+            outputs = layer.in_float(inputs)
+        results = zip(layer.outputs, outputs, strict=True)
+        return {t: self._rounded(t, y) if t in self._own_outputs else y for t, y in results}
 
     def _rounded(self, tensor: str, x: tf.Tensor) -> tf.Tensor:
-        grid, shift = self._simulation.grids.grid(tensor), self._simulation.grids.shift(tensor)
-        return tf.constant(
-            grid.dequantize(grid.quantize((x if shift is None else x + shift).numpy()))
+        if self._simulation.lookup.is_bypassed(tensor):
+            return x
+        qparams, shift = (
+            self._simulation.lookup.qparams(tensor),
+            self._simulation.lookup.shift(tensor),
         )
-
-
-def _in_float(layer: StepLayer, values: Values) -> Values:
-    known = {tensor: values[tensor] for tensor in layer.contents.inputs}
-    for node, call in zip(layer.contents.nodes, layer.contents.calls, strict=True):
-        known.update(zip(node.outputs, call([known[t] for t in node.inputs]), strict=True))
-    return {tensor: known[tensor] for tensor in layer.contents.outputs}
+        return tf.constant(
+            qparams.dequantize(qparams.quantize((x if shift is None else x + shift).numpy()))
+        )

@@ -11,12 +11,12 @@ from typing import Any
 
 import keras
 
-from kquant.bridge import as_keras3
-from kquant.config import Config, Rule
+from kquant.core import Config, KQuantError, Rule
+from kquant.core.errors import check_count
 from kquant.diagnosis.comparing import compare
-from kquant.errors import KQuantError, check_count
-from kquant.model import QuantizedModel
-from kquant.wrapping import quantize_model
+from kquant.importers import as_keras3
+from kquant.model.model import QuantizedModel
+from kquant.model.wrapping import quantize_model
 
 Metric = Callable[[keras.Model], float]
 

@@ -2,14 +2,13 @@
 
 from collections.abc import Sequence
 
-from kquant.config import Config, Origin
-from kquant.graph import Graph
-from kquant.plan import Plan
-from kquant.planner.chains import find_chains
+from kquant.core import Config, Graph, Plan
+from kquant.core.config import Origin
+from kquant.core.targets import TARGETS
+from kquant.planner.cost_model import skip_small_layers
+from kquant.planner.fusion import find_chains
 from kquant.planner.placement import Placement
-from kquant.planner.sites import choose_sites
-from kquant.planner.waivers import waive_small
-from kquant.targets import TARGETS
+from kquant.planner.quantizer_specs import choose_quantizers
 
 
 def plan(graph: Graph, origins: Sequence[Origin], config: Config) -> Plan:
@@ -17,5 +16,7 @@ def plan(graph: Graph, origins: Sequence[Origin], config: Config) -> Plan:
     target = TARGETS[config.target]
     settings = dict(zip(graph.nodes, config.settings(origins), strict=True))
     placement = Placement(graph, find_chains(graph, settings), settings, target)
-    sites = choose_sites(placement, config.channel_scales)
-    return Plan(placement.steps(), waive_small(placement, sites) if target.weighs_cost else sites)
+    specs = choose_quantizers(placement, config.channel_scales)
+    return Plan(
+        placement.steps(), skip_small_layers(placement, specs) if target.weighs_cost else specs
+    )

@@ -1,5 +1,6 @@
 """Turns any Keras model into a flat graph of the ops that kquant understands."""
 
-from kquant.tracing.tracer import Trace, trace
+from kquant.tracing.decisions import Decisions, Judge, Replay
+from kquant.tracing.tracer import trace
 
-__all__ = ["Trace", "trace"]
+__all__ = ["Decisions", "Judge", "Replay", "trace"]

@@ -4,19 +4,18 @@
 `x * relu6(x + 3) / 6`. Each candidate is run on a probe and compared with the known ones.
 """
 
-import inspect
 from collections.abc import Mapping
 from functools import cache
-from typing import Any
+from typing import NamedTuple
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from kquant import float_ops, ops
-from kquant.graph import Graph, Node
-from kquant.layers.calls import Call
-from kquant.tracing.recognize import POINTWISE, ActivationArgument
+from kquant.backend import float_ops
+from kquant.backend.calls import Call
+from kquant.core import Graph, Node, ops
+from kquant.tracing.recognize import PureCall
 
 # Dense where activations bend, and far out to find any cap. The last value gives the slope.
 _PROBE = np.concatenate([np.linspace(-7, 7, 113), [-1e6, 1e6, -50, 50, -1]]).astype(np.float32)
@@ -25,13 +24,20 @@ _LONGEST_SPELLING = 8
 """Tensors further back than this are not tried as an activation's input."""
 
 
-def name_activations(graph: Graph, calls: dict[Node, Call], probed: set[Node]) -> dict[Node, Node]:
-    """Replacements for the nodes that end a known activation. `calls` gains their entries."""
+class NamedActivation(NamedTuple):
+    """A tensor is `op` of the tensor `source`."""
+
+    source: str
+    op: ops.Activation
+
+
+def find_activations(graph: Graph, calls: Mapping[Node, Call]) -> dict[str, NamedActivation]:
+    """The tensors that are a known activation of an earlier one."""
     # For each tensor: its value on the probe, as a function of each of a few earlier tensors.
     curves: dict[str, dict[str, np.ndarray]] = {}
-    replacements = {}
+    found = {}
     for node in graph.nodes:
-        if not _may_be_pointwise(graph, node, calls[node], probed):
+        if not _may_be_pointwise(graph, node, calls[node]):
             continue
         known = [{**curves.get(tensor, {}), tensor: _PROBE} for tensor in node.inputs]
         sources = [source for source in known[0] if all(source in other for other in known)]
@@ -40,38 +46,27 @@ def name_activations(graph: Graph, calls: dict[Node, Call], probed: set[Node]) -
             curve = _run(graph, node, calls[node], [values[source] for values in known])
             if curve is not None:
                 curves[node.output][source] = curve
-        if found := _best_match(curves[node.output]):
-            source, activation = found
-            replacements[node] = Node(node.name, activation, (source,), node.outputs)
-            calls[replacements[node]] = Call(activation, calls[node].layer)
-    return replacements
+        if match := _best_match(curves[node.output]):
+            found[node.output] = match
+    return found
 
 
-def _best_match(curves: Mapping[str, np.ndarray]) -> tuple[str, ops.Activation] | None:
+def _best_match(curves: Mapping[str, np.ndarray]) -> NamedActivation | None:
     """The earliest source wins, so that relu then minimum is one relu6."""
     for source, curve in curves.items():
         if activation := _identify(curve):
-            return source, activation
+            return NamedActivation(source, activation)
     return None
 
 
-def is_probed(operation: Any, name: str) -> bool:
-    """Whether a call can be run on the probe: it has no state and no training behaviour."""
-    if type(operation) is keras.layers.Lambda:
-        return "training" not in inspect.signature(operation.function).parameters
-    return name in POINTWISE
-
-
-def _may_be_pointwise(graph: Graph, node: Node, call: Call, probed: set[Node]) -> bool:
+def _may_be_pointwise(graph: Graph, node: Node, call: Call) -> bool:
     types = {graph.tensors[tensor] for tensor in (*node.inputs, *node.outputs)}
     if len(types) > 1 or len(node.outputs) > 1 or types.pop().dtype != "float32":
         return False
     if isinstance(node.op, ops.Affine):
         factors = node.op.scale, node.op.offset
         return not call.variables and all(f is not None and f.size == 1 for f in factors)
-    if isinstance(call, ActivationArgument):
-        return not getattr(getattr(call.layer, "activation", None), "variables", None)
-    return isinstance(node.op, ops.Add | ops.Multiply) or (node in probed and not call.variables)
+    return isinstance(node.op, ops.Add | ops.Multiply) or isinstance(call, PureCall)
 
 
 def _run(graph: Graph, node: Node, call: Call, inputs: list[np.ndarray]) -> np.ndarray | None:

@@ -10,7 +10,7 @@ from typing import Any
 
 import keras
 
-from kquant.keras_internals import ATTENTION_METHODS
+from kquant.backend.keras_internals import ATTENTION_METHODS
 
 
 class AttentionCore(keras.Layer):

@@ -8,9 +8,8 @@ import keras
 import tensorflow as tf
 from keras import layers
 
-from kquant import ops
-from kquant.graph import Tensor
-from kquant.layers.calls import Call, LinearCall
+from kquant.backend.calls import Call, LinearCall
+from kquant.core import Tensor, ops
 
 Stage = tuple[Call, Tensor]
 """One node of a layer that takes several, and the type of its output."""
@@ -116,17 +115,9 @@ def _einsum(layer: Any, x: Tensor, y: Tensor) -> list[Stage] | None:
     leading, outputs = x.shape[: -len(summed)], math.prod(features)
     stages: list[Stage] = []
     if len(summed) > 1:
-        stages.append((_regroup(layer, len(leading), (inputs,)), Tensor((*leading, inputs))))
+        merged = Tensor((*leading, inputs))
+        stages.append((Call(ops.Reshape.between(x.shape, merged.shape, True), layer), merged))
     stages.append((_call(layer, "dense", (inputs, outputs), "kernel"), Tensor((*leading, outputs))))
     if len(made) > 1:
-        stages.append((_regroup(layer, len(leading), features), y))
+        stages.append((Call(ops.Reshape.between(x.shape, y.shape, True), layer), y))
     return stages
-
-
-def _regroup(layer: keras.Layer, kept_axes: int, features: tuple[int, ...]) -> Call:
-    """Splits or merges heads. It stays float, so that each head's channels keep their scales."""
-
-    def reshape(x: tf.Tensor) -> list[tf.Tensor]:
-        return [keras.ops.reshape(x, (*keras.ops.shape(x)[:kept_axes], *features))]
-
-    return Call(ops.Opaque("splits or merges attention heads", True, reshape), layer)

@@ -1,5 +1,7 @@
-"""Says what one recorded Keras call is: known ops, or an opaque one with a reason."""
+"""Says what one recorded Keras call is: known ops, or a float fallback with a reason."""
 
+import inspect
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,10 +9,9 @@ import keras
 import tensorflow as tf
 from keras import layers
 
-from kquant import ops
-from kquant.graph import Tensor
-from kquant.keras_internals import RecordedCall
-from kquant.layers.calls import KerasCall, with_mask
+from kquant.backend.calls import KerasCall, with_mask
+from kquant.backend.keras_internals import RecordedCall
+from kquant.core import Tensor, ops
 from kquant.tracing.attention import AttentionCore
 from kquant.tracing.linear import Stage, is_stock, linear_stages
 from kquant.tracing.weightless import stock_name, weightless_call
@@ -30,7 +31,7 @@ _LOOKUPS = (layers.IntegerLookup, layers.StringLookup, layers.TextVectorization)
 
 _MASK_READERS = (layers.BatchNormalization, layers.GlobalAveragePooling1D, layers.Multiply)
 
-POINTWISE = {
+_POINTWISE = {
     *("Activation", "ReLU", "LeakyReLU", "ELU", "Relu", "Relu6", "LeakyRelu", "Elu", "Selu"),
     *("Silu", "HardSilu", "Sigmoid", "HardSigmoid", "Gelu", "Tanh", "Softplus", "Erf"),
     *("Clip", "Minimum", "Maximum", "Negative", "Square", "Sqrt", "Rsqrt", "Abs", "Exp", "Power"),
@@ -38,7 +39,7 @@ POINTWISE = {
 }
 
 _LIGHT = {
-    *POINTWISE,
+    *_POINTWISE,
     *("PReLU", "Average", "Softmax", "Cast", "Where", "Mean", "Sum", "Variance"),
     *("LayerNormalization", "GroupNormalization", "RMSNormalization", "UnitNormalization"),
     *("Einsum", "Matmul", "DotProductAttention"),
@@ -59,12 +60,12 @@ def is_no_op(call: RecordedCall) -> bool:
 def known_stages(call: RecordedCall) -> list[Stage] | None:
     """The nodes of a call that kquant understands. The first reads the call's tensors."""
     operation = call.operation
-    if len(call.outputs) != 1 or obstacle(call):
+    if len(call.outputs) != 1:
         return None
     inputs, y = [tensor_type(tensor) for tensor in data_inputs(call)], tensor_type(call.outputs[0])
     if y.dtype != "float32":
         return None
-    if is_stock(operation, *_TRAINING_ONLY) and inputs[0] == y:
+    if (is_stock(operation, *_TRAINING_ONLY) or is_linear_activation(operation)) and inputs[0] == y:
         return [(keras_call(call, ops.Identity(), masked=False), y)]
     if stages := linear_stages(operation, inputs[0], y):
         activation = getattr(operation, "activation", None)
@@ -75,6 +76,12 @@ def known_stages(call: RecordedCall) -> list[Stage] | None:
     if stages and getattr(operation, "activity_regularizer", None):
         stages.append((activity_loss(operation), y))
     return stages
+
+
+def is_linear_activation(operation: Any) -> bool:
+    return (
+        is_stock(operation, layers.Activation) and operation.activation is keras.activations.linear
+    )
 
 
 def data_inputs(call: RecordedCall) -> list[keras.KerasTensor]:
@@ -96,25 +103,43 @@ def obstacle(call: RecordedCall) -> str | None:
     return None
 
 
-def opaque_call(call: RecordedCall, reason: str | None) -> KerasCall:
+def fallback_call(
+    call: RecordedCall, reason: str | None = None, is_block: bool = False
+) -> KerasCall:
     """The call as Keras would make it. It reads the call's tensors, then their masks."""
-    if isinstance(call.operation, AttentionCore):
-        return keras_call(call, ops.Opaque("attention's products have no int8 kernel", True), True)
-    name = stock_name(call.operation)
-    kind = call.operation.activation if name == "Activation" else type(call.operation)
-    reason = reason or obstacle(call) or _wrong_dtype(call)
-    reason = reason or f"no int8 kernel for {getattr(kind, '__name__', name)}"
+    operation, name = call.operation, stock_name(call.operation)
+    if isinstance(operation, AttentionCore):
+        op = ops.FloatFallback("attention's products have no int8 kernel", is_light=True)
+        return keras_call(call, op, masked=True)
+    function = operation.activation if name == "Activation" else type(operation)
+    reason = (
+        reason or _wrong_dtype(call) or f"no int8 kernel for {getattr(function, '__name__', name)}"
+    )
     constants = (a for a in keras.tree.flatten(call.args) if not isinstance(a, keras.KerasTensor))
     has_matrix = any(len(getattr(constant, "shape", ())) > 1 for constant in constants)
     is_float = tensor_type(call.outputs[0]).dtype == "float32"
-    is_light, only_moves = name in _LIGHT and not has_matrix, name == "Split"
-    op = ops.Opaque(reason, is_light and is_float, only_moves=only_moves and is_float)
+    is_softmax = name == "Softmax" or function is keras.activations.softmax
+    kind: Any = "block" if is_block else "softmax" if is_softmax else None
+    kind = "split" if name == "Split" and is_float else kind
+    work = sum(math.prod(v.shape) for v in getattr(operation, "weights", ()) if "kernel" in v.name)
+    op = ops.FloatFallback(reason, kind, name in _LIGHT and is_float and not has_matrix, work)
     if name == "UpSampling2D" and not obstacle(call) and None in call.tensors[0].shape[1:3]:
-        return _upsampling_call(op, call.operation)
-    return keras_call(call, op, masked=True)
+        return _upsampling_call(op, operation)
+    made = keras_call(call, op, masked=True)
+    return PureCall(**vars(made)) if _is_pure(operation) and not made.variables else made
 
 
-def _upsampling_call(op: ops.Opaque, layer: layers.UpSampling2D) -> KerasCall:
+class PureCall(KerasCall):
+    """A call with no state and no training behaviour, which may turn out to be an activation."""
+
+
+def _is_pure(operation: Any) -> bool:
+    if type(operation) is layers.Lambda:
+        return "training" not in inspect.signature(operation.function).parameters
+    return stock_name(operation) in _POINTWISE
+
+
+def _upsampling_call(op: ops.FloatFallback, layer: layers.UpSampling2D) -> KerasCall:
     """Keras checks the new size in Python, which fails in a graph where that is a tensor."""
 
     def run(inputs: Sequence[tf.Tensor], training: Any) -> tf.Tensor:
@@ -159,12 +184,10 @@ def keras_call(call: RecordedCall, op: Any, masked: bool) -> KerasCall:
 def _activation_call(layer: keras.Layer, activation: Any) -> KerasCall:
     name = getattr(activation, "__name__", type(activation).__name__)
     is_light = getattr(activation, "__module__", "").startswith("keras.src.activations")
-    op = ops.Opaque(f"no int8 kernel for {name}", is_light)
-    return ActivationArgument(op, layer, lambda inputs, _: activation(inputs[0]))
-
-
-class ActivationArgument(KerasCall):
-    """The `activation=` of a conv or dense layer."""
+    kind: Any = "softmax" if activation is keras.activations.softmax else None
+    op = ops.FloatFallback(f"no int8 kernel for {name}", kind, is_light)
+    call = KerasCall if getattr(activation, "variables", None) else PureCall
+    return call(op, layer, lambda inputs, _: activation(inputs[0]))
 
 
 def activity_loss(layer: keras.Layer) -> KerasCall:

@@ -1,185 +1,174 @@
-"""Walks a model's calls, opening every block that can be opened."""
+"""Walks a model's calls, opening every block that can be opened.
+
+Each call has a key, such as "encoder.Dense#1": the keys of the blocks around it, and its own
+among them (see `sublayer_keys`). Its tensors are named after that key, so their names stay the
+same however the rest of the model is traced.
+"""
 
 import itertools
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import keras
 import tensorflow as tf
 
-from kquant import ops
-from kquant.config import Origin
-from kquant.errors import KQuantError, first_line
-from kquant.graph import Graph, Node, Tensor
-from kquant.keras_internals import RecordedCall, mask_of, recorded_calls
+from kquant.backend.calls import Call, KerasCall, with_mask
+from kquant.backend.keras_internals import (
+    RecordedCall,
+    mask_of,
+    numbered,
+    output_names,
+    recorded_calls,
+    sublayer_keys,
+)
+from kquant.backend.trace import Trace
+from kquant.core import Graph, Interface, KQuantError, Node, Tensor, TensorSpec, first_line, ops
+from kquant.core.config import Origin
+from kquant.core.interface import plain_nest
 from kquant.layers.annotate import Annotate
-from kquant.layers.calls import Call, KerasCall, with_mask
 from kquant.tracing import recognize
-from kquant.tracing.activations import is_probed, name_activations
+from kquant.tracing.decisions import Decisions, Judge
 from kquant.tracing.masks import masks_leaving_blocks
-from kquant.tracing.unroll import Unrolled, UnrollError, is_block, unroll
-from kquant.tracing.weightless import stock_name
+from kquant.tracing.unroll import Unrolled, UnrollError, is_block
 
 
-@dataclass(frozen=True, eq=False)
-class Trace:
-    """A model as a flat graph.
-
-    Attributes:
-        calls: How each node runs in float.
-        origins: For each node in turn, the layers that it came from.
-        output_nest: The model's nest of outputs, holding their positions in the graph's.
-        results: For each layer, by `id`, the tensors of its first call.
-        whole_blocks: Why each block that stayed whole did, by its place in the walk.
-    """
-
-    graph: Graph
-    calls: dict[Node, Call]
-    origins: list[Origin]
-    output_nest: Any
-    results: dict[int, tuple[str, ...]]
-    whole_blocks: dict[int, str]
-
-
-def trace(model: keras.Model, inputs: Any, whole_blocks: dict[int, str] | None = None) -> Trace:
-    """Trace `model` on a nest of `keras.Input`s.
-
-    Given the `whole_blocks` of an earlier trace, this repeats it and skips the checks.
-    """
+def trace(model: keras.Model, inputs: Any, judge: Judge) -> tuple[Trace, Decisions]:
+    """Trace `model` on a nest of `keras.Input`s."""
+    tracer = _Tracer(model, judge)
     with masks_leaving_blocks(model):
-        return _trace(_Tracer(model, whole_blocks), inputs)
+        graph, result = tracer.trace(inputs)
+    activations = judge.activations(graph, tracer.calls)
+    replacements = {}
+    for node in (node for node in graph.nodes if node.output in activations):
+        source, op = activations[node.output]
+        named = Node(node.name, op, (source,), node.outputs)
+        tracer.calls[named] = Call(op, tracer.calls[node].layer)
+        tracer.origins[named], replacements[node] = tracer.origins[node], [named]
+    graph = graph.rewritten(replacements)
+    calls = {node: tracer.calls[node] for node in graph.nodes}
+    origins = [tracer.origins[node] for node in graph.nodes]
+    interface = _interface(model, graph, inputs, result)
+    traced = Trace(model, graph, interface, calls, origins, tracer.results)
+    return traced, Decisions(tracer.fallbacks, activations)
 
 
-def _trace(tracer: "_Tracer", inputs: Any) -> Trace:
-    flat_inputs = keras.tree.flatten(inputs)
-    for tensor in flat_inputs:
-        tracer.ids[id(tensor)] = tracer.new_tensor(recognize.tensor_type(tensor))
-    try:
-        result = tracer.model(inputs, training=True)
-    except Exception as error:
-        raise KQuantError(
-            f"The model cannot be called on inputs {inputs}: {first_line(error)}. "
-            "Check that it runs in float, on data shaped like the calibration data."
-        ) from error
-    outputs = [tensor for tensor in keras.tree.flatten(result) if tensor is not None]
-    tracer.walk(outputs, Origin(), "")
-    graph_outputs = tuple(tracer.masked_output(tensor) for tensor in outputs)
-    graph_inputs = tuple(tracer.ids[id(tensor)] for tensor in flat_inputs)
-    graph = Graph(tuple(tracer.calls), tracer.tensors, graph_inputs, graph_outputs)
+@dataclass(frozen=True)
+class _Scope:
+    """One call of a block. `name` and `key` are the prefixes of those of the calls inside it."""
 
-    named = name_activations(graph, tracer.calls, tracer.probed)
-    tracer.origins.update({new: tracer.origins[old] for old, new in named.items()})
-    graph = graph.rewritten({old: [new] for old, new in named.items()})
-    return Trace(
-        graph,
-        {node: tracer.calls[node] for node in graph.nodes},
-        [tracer.origins[node] for node in graph.nodes],
-        _positions(result),
-        tracer.results,
-        tracer.whole_blocks,
-    )
+    origin: Origin = field(default_factory=Origin)
+    name: str = ""
+    key: str = ""
+    sublayers: dict[int, str] = field(default_factory=dict)
 
 
 class _Tracer:
-    def __init__(self, model: keras.Model, whole_blocks: dict[int, str] | None) -> None:
-        self.model = model
-        self.checks = whole_blocks is None
-        self.whole_blocks = dict(whole_blocks or {})
-        self.blocks_seen = 0
+    def __init__(self, model: keras.Model, judge: Judge) -> None:
+        self.model, self.judge = model, judge
         self.ids: dict[int, str] = {}
         self.tensors: dict[str, Tensor] = {}
         self.calls: dict[Node, Call] = {}
         self.origins: dict[Node, Origin] = {}
         self.results: dict[int, tuple[str, ...]] = {}
-        self.probed: set[Node] = set()
+        self.fallbacks: dict[str, str] = {}
+        self._call_counts, self._tensor_counts = Counter[str](), Counter[str]()
 
-    def new_tensor(self, tensor: Tensor) -> str:
-        name = f"t{len(self.tensors)}"
+    def trace(self, inputs: Any) -> tuple[Graph, Any]:
+        """The graph, and the model's symbolic result."""
+        flat_inputs = keras.tree.flatten(inputs)
+        for tensor in flat_inputs:
+            self.ids[id(tensor)] = self._new_tensor("input", recognize.tensor_type(tensor))
+        try:
+            result = self.model(inputs, training=True)
+        except Exception as error:
+            raise KQuantError(
+                f"The model cannot be called on inputs {inputs}: {first_line(error)}. "
+                "Check that it runs in float, on data shaped like the calibration data."
+            ) from error
+        outputs = [tensor for tensor in keras.tree.flatten(result) if tensor is not None]
+        self._walk(outputs, _Scope(sublayers={id(self.model): "model"}))
+        ends = tuple(self._ids_of(flat_inputs)), tuple(map(self._masked_output, outputs))
+        return Graph(tuple(self.calls), self.tensors, *ends), result
+
+    def _new_tensor(self, key: str, tensor: Tensor) -> str:
+        self._tensor_counts[key] += 1
+        name = f"{key}:{self._tensor_counts[key] - 1}"
         self.tensors[name] = tensor
         return name
 
-    def add(
-        self, name: str, origin: Origin, call: Call, inputs: Sequence[str], types: Sequence[Tensor]
-    ) -> Node:
-        node = Node(name, call.op, tuple(inputs), tuple(map(self.new_tensor, types)))
-        self.calls[node], self.origins[node] = call, origin
-        return node
+    def _add(
+        self, at: _Scope, call: Call, inputs: Sequence[str], types: Iterable[Tensor]
+    ) -> tuple[str, ...]:
+        outputs = tuple(self._new_tensor(at.key, tensor) for tensor in types)
+        node = Node(at.name, call.op, tuple(inputs), outputs)
+        self.calls[node], self.origins[node] = call, at.origin
+        return outputs
 
-    def ids_of(self, tensors: Sequence[keras.KerasTensor | None]) -> list[str]:
+    def _ids_of(self, tensors: Sequence[keras.KerasTensor | None]) -> list[str]:
         return [self.ids[id(tensor)] for tensor in tensors if tensor is not None]
 
-    def walk(self, outputs: list[keras.KerasTensor], origin: Origin, scope: str) -> None:
+    def _walk(self, outputs: list[keras.KerasTensor], scope: _Scope) -> None:
         for call in recorded_calls(outputs, self.ids):
             if id(call.outputs[0]) not in self.ids:  # A block may have needed it as a mask.
-                is_model = call.operation is self.model  # No rule means the whole model.
-                within = origin if is_model else _within(origin, call.operation, scope)
-                results = self._visit(call, within, scope)
+                results = self._visit(call, scope)
                 self.ids.update(zip(map(id, call.outputs), results, strict=True))
                 self.results.setdefault(id(call.operation), tuple(results))
 
-    def _visit(self, call: RecordedCall, origin: Origin, scope: str) -> Sequence[str]:
+    def _visit(self, call: RecordedCall, scope: _Scope) -> Sequence[str]:
         operation = call.operation
-        name = scope + operation.name
-        if recognize.is_no_op(call):
-            return self.ids_of(call.tensors)
-        if stages := recognize.known_stages(call):
-            inputs: Sequence[str] = self.ids_of(recognize.data_inputs(call))
-            for stage, output in stages:
-                inputs = self.add(name, origin, stage, inputs, [output]).outputs
-            return inputs
-        reason = None
-        if is_block(operation) and not recognize.obstacle(call):
-            place, self.blocks_seen = self.blocks_seen, self.blocks_seen + 1
+        key = scope.key + scope.sublayers.get(id(operation), f"({type(operation).__name__})")
+        # No rule means the whole model.
+        origin = scope.origin if operation is self.model else _within(scope, operation)
+        at = _Scope(origin, scope.name + operation.name, numbered(key, self._call_counts))
+        if not (reason := self.judge.float_reason(at.key, call)):
+            if recognize.is_no_op(call):
+                return self._ids_of(call.tensors)
+            if stages := recognize.known_stages(call):
+                inputs: Sequence[str] = self._ids_of(recognize.data_inputs(call))
+                for stage, output in stages:
+                    inputs = self._add(at, stage, inputs, [output])
+                return inputs
             try:
-                if place not in self.whole_blocks:
-                    return self._enter(operation, unroll(call, self.checks), origin, scope)
+                if is_block(operation):
+                    return self._enter(operation, self.judge.open(call), at, scope)
             except UnrollError as error:
-                self.whole_blocks[place] = f"kept whole, because {error}"
-            reason = self.whole_blocks[place]
-        types = [recognize.tensor_type(tensor) for tensor in call.outputs]
-        opaque = recognize.opaque_call(call, reason)
-        node = self.add(name, origin, opaque, self.ids_of(call.tensors + call.masks), types)
-        if is_probed(operation, stock_name(operation)):
-            self.probed.add(node)
-        return node.outputs
+                reason = f"kept whole, because {error}"
+        fallback = recognize.fallback_call(call, reason, is_block(operation))
+        self.fallbacks[at.key] = fallback.op.reason
+        types = map(recognize.tensor_type, call.outputs)
+        return self._add(at, fallback, self._ids_of(call.tensors + call.masks), types)
 
-    def _enter(self, block: Any, unrolled: Unrolled, origin: Origin, scope: str) -> list[str]:
-        is_unnamed = block is self.model or isinstance(block, Annotate)
-        inner_scope = scope if is_unnamed else f"{scope}{block.name}/"
-        self.walk(unrolled.outputs + unrolled.losses, origin, inner_scope)
-        results = self.ids_of(unrolled.outputs)
-        name = scope + block.name
+    def _enter(self, block: Any, unrolled: Unrolled, at: _Scope, outer: _Scope) -> list[str]:
+        name = outer.name if block is self.model or isinstance(block, Annotate) else f"{at.name}/"
+        inside = _Scope(at.origin, name, f"{at.key}.", sublayer_keys(block))
+        self._walk(unrolled.outputs + unrolled.losses, inside)
+        results = self._ids_of(unrolled.outputs)
         if unrolled.losses:
-            inputs = [results[0], *self.ids_of(unrolled.losses)]
-            types = [self.tensors[results[0]]]
-            results[0] = self.add(name, origin, _added_losses(block), inputs, types).output
+            inputs = [results[0], *self._ids_of(unrolled.losses)]
+            (results[0],) = self._add(at, _added_losses(block), inputs, [self.tensors[results[0]]])
         if block.activity_regularizer:
             loss = recognize.activity_loss(block)
-            results = [self.add(name, origin, loss, [y], [self.tensors[y]]).output for y in results]
+            results = [self._add(at, loss, [y], [self.tensors[y]])[0] for y in results]
         return results
 
-    def masked_output(self, tensor: keras.KerasTensor) -> str:
+    def _masked_output(self, tensor: keras.KerasTensor) -> str:
         """A model's output keeps its mask, which weights the loss."""
         output, mask = self.ids[id(tensor)], mask_of(tensor)
         if mask is None:
             return output
-        self.walk([mask], Origin(), "")
-        op = ops.Opaque("attaches the mask for the loss")
+        self._walk([mask], _Scope())
+        op = ops.FloatFallback("attaches the mask for the loss")
         call = KerasCall(op, None, lambda inputs, _: with_mask(*inputs))
-        inputs = [output, self.ids[id(mask)]]
-        return self.add("output_mask", Origin(), call, inputs, [self.tensors[output]]).output
+        at = _Scope(name="output_mask", key="output_mask")
+        return self._add(at, call, [output, self.ids[id(mask)]], [self.tensors[output]])[0]
 
 
-def _positions(result: Any) -> Any:
-    count = itertools.count()
-    flat = [None if y is None else next(count) for y in keras.tree.flatten(result)]
-    return keras.tree.pack_sequence_as(result, flat)
-
-
-def _within(outer: Origin, operation: Any, scope: str) -> Origin:
+def _within(scope: _Scope, operation: Any) -> Origin:
+    outer = scope.origin
     inner = Origin(
-        (*outer.names, operation.name, scope + operation.name),
+        (*outer.names, operation.name, scope.name + operation.name),
         outer.classes | {kind.__name__ for kind in type(operation).__mro__},
         outer.annotation,
     )
@@ -191,4 +180,26 @@ def _added_losses(block: keras.Layer) -> KerasCall:
         block.add_loss(list(inputs[1:]))
         return inputs[0]
 
-    return KerasCall(ops.Opaque("adds a loss in training"), None, run)
+    return KerasCall(ops.FloatFallback("adds a loss in training"), None, run)
+
+
+def _interface(model: keras.Model, graph: Graph, inputs: Any, result: Any) -> Interface:
+    def specs(names: Iterable[str], tensors: Iterable[str]) -> tuple[TensorSpec, ...]:
+        types = (graph.tensors[tensor] for tensor in tensors)
+        return tuple(TensorSpec(n, t.shape, t.dtype) for n, t in zip(names, types, strict=True))
+
+    names = output_names(model)
+    if isinstance(result, dict):
+        paths = keras.tree.flatten_with_path(result)
+        names = ["_".join(map(str, path)) for path, tensor in paths if tensor is not None]
+    if len(set(names)) != len(graph.outputs):
+        names = [f"output_{index}" for index in range(len(graph.outputs))]
+    input_names = (tensor.name for tensor in keras.tree.flatten(inputs))
+    sides = specs(input_names, graph.inputs), specs(names, graph.outputs)
+    return Interface(*sides, _positions(inputs), _positions(result))
+
+
+def _positions(nest: Any) -> Any:
+    count = itertools.count()
+    flat = [None if tensor is None else next(count) for tensor in keras.tree.flatten(nest)]
+    return plain_nest(keras.tree.pack_sequence_as(nest, flat))

@@ -9,8 +9,7 @@ import numpy as np
 import tensorflow as tf
 from keras import layers
 
-from kquant.errors import first_line
-from kquant.keras_internals import (
+from kquant.backend.keras_internals import (
     Functional,
     RecordedCall,
     inner_layers,
@@ -18,11 +17,13 @@ from kquant.keras_internals import (
     recorded_calls,
     set_keras_mask,
 )
+from kquant.core import first_line
+from kquant.core.synthetic import made_up
 from kquant.layers.annotate import Annotate
-from kquant.layers.fake_quantize import FakeQuantize
+from kquant.layers.quantizers.activations import FakeQuantize
 from kquant.tracing.attention import AttentionCore, recorded_methods
 from kquant.tracing.linear import is_stock
-from kquant.tracing.recognize import opaque_call, tensor_type
+from kquant.tracing.recognize import fallback_call, tensor_type
 
 _STOCK_BLOCKS = (layers.Lambda, layers.MultiHeadAttention)
 
@@ -36,14 +37,11 @@ class UnrollError(Exception):
 
 @dataclass(frozen=True)
 class Unrolled:
-    """A block's results and added losses, as symbolic tensors that remember their calls."""
+    """A block's results and added losses, as symbolic tensors, and the calls that make them."""
 
-    result: Any
+    outputs: list[keras.KerasTensor]
     losses: list[keras.KerasTensor]
-
-    @property
-    def outputs(self) -> list[keras.KerasTensor]:
-        return [tensor for tensor in keras.tree.flatten(self.result) if tensor is not None]
+    calls: list[RecordedCall]
 
 
 def is_block(operation: Any) -> bool:
@@ -56,20 +54,14 @@ def is_block(operation: Any) -> bool:
     return not is_stock_layer or isinstance(operation, _STOCK_BLOCKS)
 
 
-def unroll(call: RecordedCall, check: bool) -> Unrolled:
-    """One level of a block. `check` compares it with the block itself on random input."""
-    block = call.operation
+def unroll(call: RecordedCall) -> Unrolled:
+    """One level of a block."""
     try:
-        unrolled = _call_symbolically(call)
-        inner = recorded_calls(unrolled.outputs + unrolled.losses, _leaves(call))
+        return _call_symbolically(call)
     except UnrollError:
         raise
     except Exception as error:  # The user's code may raise anything on a symbolic tensor.
         raise UnrollError(f"its `call` cannot be traced: {first_line(error)}") from error
-    if check and not is_stock(block, Functional, keras.Sequential, Annotate):
-        with warnings.catch_warnings(action="ignore"):  # About masks, on made-up input.
-            _check(call, inner, unrolled)
-    return unrolled
 
 
 def _leaves(call: RecordedCall) -> dict[int, keras.KerasTensor]:
@@ -100,12 +92,13 @@ def _call_symbolically(call: RecordedCall) -> Unrolled:
             block(*call.args, **kwargs)
         finally:
             _restore_masks(call)  # Attention layers strip them from their inputs.
-    unrolled = Unrolled(results[0], keras.tree.flatten(losses))
+    outputs = [tensor for tensor in keras.tree.flatten(results[0]) if tensor is not None]
+    losses = keras.tree.flatten(losses)
     if scope.state_mapping:
         raise UnrollError("its `call` draws random numbers or updates variables itself")
-    if not all(isinstance(y, keras.KerasTensor) for y in unrolled.outputs + unrolled.losses):
+    if not all(isinstance(y, keras.KerasTensor) for y in outputs + losses):
         raise UnrollError("it has an output or a loss that does not depend on its inputs")
-    return unrolled
+    return Unrolled(outputs, losses, recorded_calls(outputs + losses, _leaves(call)))
 
 
 def _restore_masks(call: RecordedCall) -> None:
@@ -113,7 +106,14 @@ def _restore_masks(call: RecordedCall) -> None:
         set_keras_mask(tensor, mask)
 
 
-def _check(call: RecordedCall, inner: list[RecordedCall], unrolled: Unrolled) -> None:
+def check_unrolled(call: RecordedCall, unrolled: Unrolled) -> None:
+    """Compare a block's calls with the block itself, on random input."""
+    if not is_stock(call.operation, Functional, keras.Sequential, Annotate):
+        with warnings.catch_warnings(action="ignore"):  # About masks, on made-up input.
+            _check(call, unrolled)
+
+
+def _check(call: RecordedCall, unrolled: Unrolled) -> None:
     # Other weights than tracing saw, to catch any that `call` computed into a constant.
     # The block's own move far, since a function of one may be flat near its initial value.
     held = {id(v) for layer in inner_layers(call.operation) for v in layer.weights}
@@ -128,7 +128,7 @@ def _check(call: RecordedCall, inner: list[RecordedCall], unrolled: Unrolled) ->
             continue
         for mode, name in enumerate(("inference", "training")):
             try:
-                actual = _replay(inner, values, unrolled.outputs, weights, mode)
+                actual = _replay(unrolled.calls, values, unrolled.outputs, weights, mode)
             except Exception as error:
                 raise UnrollError(f"its traced form fails: {first_line(error)}") from error
             if len(actual) != len(expected[mode]) or not all(map(_close, expected[mode], actual)):
@@ -138,13 +138,9 @@ def _check(call: RecordedCall, inner: list[RecordedCall], unrolled: Unrolled) ->
 
 
 def _random(tensor: keras.KerasTensor, length: int, generator: np.random.Generator) -> tf.Tensor:
-    shape = [size or (length if axis else 2) for axis, size in enumerate(tensor.shape)]
     dtype = tensor_type(tensor).dtype
-    if dtype == "string":
-        return tf.fill(shape, "a")
-    if "float" in dtype:
-        return tf.constant(generator.standard_normal(shape, np.float32), dtype)
-    return tf.cast(generator.random(shape) < 0.8, dtype)  # Valid as a token, an index or a mask.
+    span = (-6, 6) if "float" in dtype else (0, 1)  # Valid as a token, an index or a mask.
+    return tf.constant(made_up(tensor.shape, dtype, 2, length, span, generator))
 
 
 def _replay(
@@ -158,7 +154,7 @@ def _replay(
     with keras.StatelessScope(weights):  # Also replays the same dropout masks.
         for call in calls:
             arguments = [values[id(t)] for t in call.tensors + call.masks if t is not None]
-            results = opaque_call(call, None)(arguments, bool(training))
+            results = fallback_call(call)(arguments, bool(training))
             values.update(zip(map(id, call.outputs), results, strict=True))
     return [values[id(tensor)].numpy() for tensor in outputs]
 

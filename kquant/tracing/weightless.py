@@ -8,22 +8,13 @@ import numpy as np
 import tensorflow as tf
 from keras import layers
 
-from kquant import ops
-from kquant.graph import Tensor
-from kquant.keras_internals import RecordedCall
-from kquant.layers.batch_norm import BatchNormCall
-from kquant.layers.calls import AffineCall, Call
+from kquant.backend.batch_norm import BatchNormCall
+from kquant.backend.calls import AffineCall, Call
+from kquant.backend.keras_internals import RecordedCall
+from kquant.core import Tensor, ops
 from kquant.tracing.linear import is_stock
+from kquant.tracing.moves import move_of
 
-_RESHAPES = {"Reshape", "Flatten", "ExpandDims", "Squeeze"}
-_TRANSPOSES = {"Permute", "Transpose", "Swapaxes", "Moveaxis"}
-_MOVES = {
-    *_RESHAPES,
-    *_TRANSPOSES,
-    *("Flip", "Roll", "Repeat", "Tile"),
-    *("Cropping1D", "Cropping2D", "GetItem", "Slice", "UpSampling1D"),
-}
-_RESIZES = {"UpSampling2D", "Resizing", "Resize"}
 _POOLS = {
     **dict.fromkeys(("MaxPooling1D", "MaxPooling2D", "MaxPool"), "max"),
     **dict.fromkeys(("AveragePooling1D", "AveragePooling2D", "AveragePool"), "average"),
@@ -66,8 +57,8 @@ def _merge(operation: Any, inputs: list[Tensor], y: Tensor) -> Any:
 
 def _unary(call: RecordedCall, x: Tensor, y: Tensor) -> Any:
     operation, name, rank = call.operation, stock_name(call.operation), len(x.shape)
-    if name in _MOVES or (name in _RESIZES and _is_nearest(operation)):
-        return _move(call, x, y)
+    if move := move_of(call, name, x, y):
+        return move
     if rank not in (3, 4):
         return None
     if name in _POOLS:
@@ -99,38 +90,6 @@ def _pad(amounts: np.ndarray) -> ops.Pad:
 def _pads_with_zero(call: RecordedCall) -> bool:
     values = [*call.args[1:], *call.kwargs.values()]
     return all(value is None or (np.isscalar(value) and value == 0) for value in values)
-
-
-def _is_nearest(resize: Any) -> bool:
-    return resize.interpolation == "nearest" and not getattr(resize, "pad_to_aspect_ratio", False)
-
-
-def _move(call: RecordedCall, x: Tensor, y: Tensor) -> ops.Move | None:
-    name = stock_name(call.operation)
-    is_reshape = name in _RESHAPES
-    if len(y.shape) < 2 or len(x.shape) < 2:
-        return None
-
-    def function(value: tf.Tensor) -> tf.Tensor:
-        if is_reshape and y.shape.count(None) <= 1:
-            return tf.reshape(value, [length or -1 for length in y.shape])
-        args, kwargs = call.filled(lambda _: value)
-        kwargs.pop("training", None)
-        return tf.cast(call.operation.call(*args, **kwargs), value.dtype)
-
-    return ops.Move(function, _keeps_channels(function, x, y), is_reshape, name in _TRANSPOSES)
-
-
-def _keeps_channels(move: Callable[[tf.Tensor], tf.Tensor], x: Tensor, y: Tensor) -> bool:
-    """Move a tensor that holds each element's channel, and see where the channels land."""
-    if None in (x.shape[-1], y.shape[-1]):
-        return False
-    shape = [x.shape[0] or 2, *(length or 32 for length in x.shape[1:])]
-    try:
-        moved = move(tf.broadcast_to(tf.range(x.channels, dtype=tf.float32), shape)).numpy()
-    except (ValueError, tf.errors.OpError):  # The stand-in for an unknown length does not fit.
-        return False
-    return moved.size > 0 and bool(np.all(moved == np.arange(y.channels) % x.channels))
 
 
 def _affine(call: RecordedCall, layer: Any, x: Tensor, y: Tensor) -> Call | None:

@@ -1,0 +1,1 @@
+"""The integer graph as TensorFlow ops, in a SavedModel or a GraphDef."""

@@ -1,0 +1,1 @@
+"""What kquant needs of Keras and TensorFlow: float ops, calls into user layers, and data."""

@@ -1,0 +1,175 @@
+"""Reads data as users hold it, in batches of the size that suits us."""
+
+import itertools
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sized
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from kquant.core import Interface, KQuantError
+from kquant.core.errors import check_count
+
+Batch = list[np.ndarray]
+"""One array for each of the model's inputs."""
+
+STREAM_LIMIT = 4096
+"""Samples read from a source that may never end, unless `steps` says otherwise."""
+
+
+def batches(
+    data: Any, interface: Interface, size: int, steps: int | None = None
+) -> Iterator[Batch]:
+    """The inputs in `data`, without labels. How `data` was batched makes no difference.
+
+    Args:
+        data: Whatever `model.fit` or `model.predict` takes, or a list of samples or batches.
+        size: Samples in a batch, unless the model fixes its own batch size.
+        steps: Read only this many elements of a dataset or generator.
+    """
+    fixed = interface.inputs[0].shape[0]
+    is_empty = True
+    for batch in _regrouped(_chunks(data, interface, steps), fixed or size):
+        batch = [spec.cast(array) for spec, array in zip(interface.inputs, batch, strict=True)]
+        _check_finite(batch, interface)
+        is_empty = False
+        yield [np.resize(array, (fixed, *array.shape[1:])) for array in batch] if fixed else batch
+    if is_empty:
+        raise KQuantError(
+            "The data is empty. Pass at least one sample; a generator that was read before "
+            "is used up, and must be made again."
+        )
+
+
+def peek(data: Any) -> tuple[Any, Any]:
+    """The inputs of the first batch, and data that still yields everything."""
+    if _is_in_memory(data):
+        first = data
+    elif isinstance(data, keras.utils.PyDataset):
+        first = data[0]
+    else:
+        first = next(iterator := _iterate(data), None)
+        if first is None:
+            raise KQuantError("The data is empty. Pass at least one sample.")
+        data = itertools.chain([first], iterator) if iterator is data else data
+    return first[0] if _is_labelled(first) else first, data
+
+
+def _is_in_memory(data: Any) -> bool:
+    return hasattr(data, "__array__") or isinstance(data, Mapping | list | tuple)
+
+
+def _is_labelled(element: Any) -> bool:
+    return isinstance(element, tuple) and 1 <= len(element) <= 3
+
+
+def _iterate(data: Any) -> Iterator[Any]:
+    if isinstance(data, keras.utils.PyDataset):
+        return map(data.__getitem__, itertools.islice(itertools.count(), data.num_batches))
+    if not isinstance(data, Iterable) or isinstance(data, str | bytes):
+        raise KQuantError(
+            "Data must be an array, a nest of arrays, a dataset or an iterable of batches; "
+            f"received {type(data).__name__}. Load the samples first."
+        )
+    return iter(data)
+
+
+def _chunks(data: Any, interface: Interface, steps: int | None) -> Iterator[Batch]:
+    if steps is not None:
+        check_count("steps", steps)
+    is_list = isinstance(data, list | tuple) and not _is_labelled(data)
+    if is_list and not data:
+        return
+    if _is_in_memory(data) and not (is_list and _lists_elements(data, interface)):
+        yield _inputs_of(data, interface, is_streamed=False)
+        return
+    may_be_endless, count = steps is None and not _has_known_end(data), 0
+    for element in itertools.islice(_iterate(data), steps):
+        if may_be_endless and count >= STREAM_LIMIT:
+            warnings.warn(
+                f"The data may never end, so only its first {count} samples were read. "
+                "To read more or fewer, pass `steps` to `kquant.calibrate`.",
+                stacklevel=2,
+            )
+            return
+        chunk = _inputs_of(element, interface, is_streamed=True)
+        count += max(len(chunk[0]), 1)
+        yield chunk
+
+
+def _lists_elements(data: Any, interface: Interface) -> bool:
+    """Whether a list holds samples or batches, as opposed to numbers or the model's inputs."""
+    if np.isscalar(data[0]):
+        return False
+    if len(interface.inputs) == 1 or len(data) != len(interface.inputs):
+        return True
+    try:
+        interface.flatten_inputs(data)
+    except KQuantError:
+        return isinstance(data[0], Mapping | list | tuple)
+    return False
+
+
+def _has_known_end(data: Any) -> bool:
+    if isinstance(data, keras.utils.PyDataset):
+        return data.num_batches is not None
+    if not isinstance(data, tf.data.Dataset):
+        return isinstance(data, Sized)
+    if data.cardinality() == tf.data.INFINITE_CARDINALITY:
+        raise KQuantError(
+            "The dataset repeats forever. Use `dataset.take(n)`, or pass `steps` to "
+            "`kquant.calibrate` or the `Calibration` callback."
+        )
+    return bool(data.cardinality() >= 0)
+
+
+def _inputs_of(element: Any, interface: Interface, is_streamed: bool) -> Batch:
+    """The first reading that fits: without labels or whole, as one sample or as a batch."""
+    parts = [element[0]] if _is_labelled(element) else []
+    if not parts or len(interface.inputs) > 1:
+        parts.append(element)
+    # A sample comes first: one with a single channel could pass for a batch with none.
+    readings = list(itertools.product((True, False) if is_streamed else (False,), parts))
+    if is_streamed and isinstance(element, list) and _is_labelled(tuple(element)):
+        readings.append((False, element[0]))  # `[x, y]`, as a PyTorch DataLoader yields.
+    errors: dict[bool, KQuantError] = {}
+    for is_sample, part in readings:
+        try:
+            inputs = interface.flatten_inputs(part, is_sample)
+        except KQuantError as error:
+            errors.setdefault(is_sample, error)
+            continue
+        if len({len(array) for array in inputs}) > 1:
+            raise KQuantError(
+                f"The inputs hold different numbers of samples: {[len(x) for x in inputs]}. "
+                "Give each input one entry for every sample."
+            )
+        return inputs
+    raise errors[False]
+
+
+def _regrouped(chunks: Iterable[Batch], size: int) -> Iterator[Batch]:
+    for _, alike in itertools.groupby(chunks, lambda chunk: [x.shape[1:] for x in chunk]):
+        waiting: list[Batch] = []
+        room = size
+        for chunk in alike:
+            while len(chunk[0]):
+                # Copied, since a generator may refill one buffer for each batch.
+                waiting.append([array[:room].copy() for array in chunk])
+                chunk, room = [array[room:] for array in chunk], room - len(waiting[-1][0])
+                if not room:
+                    yield [np.concatenate(parts) for parts in zip(*waiting, strict=True)]
+                    waiting, room = [], size
+        if waiting:
+            yield [np.concatenate(parts) for parts in zip(*waiting, strict=True)]
+
+
+def _check_finite(batch: Batch, interface: Interface) -> None:
+    for spec, array in zip(interface.inputs, batch, strict=True):
+        if array.dtype.kind == "f" and not np.isfinite(array).all():
+            raise KQuantError(
+                f"The data for input {spec.name!r} holds NaN or infinity. "
+                "Drop or repair those samples."
+            )

@@ -1,0 +1,177 @@
+"""A model's inputs and outputs: their names, types and nesting. Every export stores this."""
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+import optree
+
+from kquant.core.errors import KQuantError
+from kquant.core.graph import Shape
+
+EXPORT_FORMAT = 1
+"""The version of the interface that exports hold."""
+
+INTERFACE_FILE = "assets.extra/kquant.json"
+"""Where a SavedModel keeps its interface."""
+
+Runner = Callable[[Sequence[np.ndarray]], list[np.ndarray]]
+"""A runtime's model: flat inputs to flat outputs."""
+
+
+def check_format_version(version: int, newest: int, what: str) -> None:
+    if version > newest:
+        raise KQuantError(
+            f"{what} has format version {version}, and this kquant reads up to "
+            f"{newest}. Upgrade kquant."
+        )
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    """One input or output."""
+
+    name: str
+    shape: Shape
+    dtype: str
+
+    def shaped(self, value: Any, is_sample: bool = False) -> np.ndarray:
+        """`value` as a batch of this spec's shape. A sample has no batch axis yet."""
+        is_wrapped = isinstance(value, list | tuple) and len(value) == 1
+        if is_wrapped and getattr(value[0], "ndim", None) == len(self.shape) - is_sample:
+            value = value[0]
+        try:
+            array = np.asarray(value)[None] if is_sample else np.asarray(value)
+        except ValueError as error:
+            raise KQuantError(
+                f"The samples for input {self.name!r} differ in shape. Pad or resize them, "
+                "or pass them as separate batches."
+            ) from error
+        if array.ndim == len(self.shape) - 1 > 0 and self.shape[-1] == 1:
+            array = array[..., None]  # As Keras does, for images with no channel axis.
+        fits = array.ndim == len(self.shape) and all(
+            want in (None, got) for want, got in zip(self.shape[1:], array.shape[1:], strict=True)
+        )
+        if not fits:
+            raise KQuantError(
+                f"Input {self.name!r} must have shape {self.shape}, with the batch first; "
+                f"received {array.shape}. Reshape or batch the data."
+            )
+        return array
+
+    def cast(self, array: np.ndarray) -> np.ndarray:
+        """`array` in this spec's dtype, unless that would change whole numbers."""
+        is_number = array.dtype.kind in "biuf" or array.dtype.name == "bfloat16"
+        if array.dtype.name == self.dtype or (self.dtype == "string" and not is_number):
+            return array
+        if is_number and self.dtype != "string":
+            with np.errstate(invalid="ignore", over="ignore"):
+                cast = array.astype(self.dtype)
+            if cast.dtype.kind == "f" or np.array_equal(cast, array):
+                return cast
+        raise KQuantError(
+            f"Input {self.name!r} takes {self.dtype}, which cannot hold the {array.dtype} "
+            "values received. Convert the data as you do for the float model."
+        )
+
+
+@dataclass(frozen=True)
+class Interface:
+    """Tensor specs in flat order, and the dicts, lists and tuples that hold their positions."""
+
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+    input_nest: Any
+    output_nest: Any
+
+    def flatten_inputs(self, values: Any, is_sample: bool = False) -> list[np.ndarray]:
+        """One array for each input, from the model's own nest or a dict by input name."""
+        names = [spec.name for spec in self.inputs]
+        found: dict[int, Any] = {}
+        if not _match(self.input_nest, values, found):
+            if isinstance(values, Mapping) and values.keys() >= set(names):
+                found = {index: values[name] for index, name in enumerate(names)}
+            elif len(names) == 1 and not isinstance(values, Mapping):
+                found = {0: values}
+            else:
+                received = list(values) if isinstance(values, Mapping) else type(values).__name__
+                raise KQuantError(
+                    f"The model's inputs are {pack(self.input_nest, names)}; received "
+                    f"{received}. Pass that structure, or a dict with the keys {names}."
+                )
+        return [spec.shaped(found[index], is_sample) for index, spec in enumerate(self.inputs)]
+
+    def distinct_names(
+        self, valid: Callable[[str], str] = str, key: Callable[[str], str] = str
+    ) -> list[str]:
+        """Names for the inputs and then the outputs, made `valid`, whose `key`s differ."""
+        names: dict[str, str] = {}
+        for spec in (*self.inputs, *self.outputs):
+            name = valid(spec.name)
+            while not name or key(name) in names:
+                name += "_"
+            names[key(name)] = name
+        return list(names.values())
+
+    def to_json(self) -> str:
+        nests = {"input_nest": _encode(self.input_nest), "output_nest": _encode(self.output_nest)}
+        return json.dumps({**asdict(self), **nests, "format_version": EXPORT_FORMAT})
+
+    @staticmethod
+    def from_json(text: str | bytes) -> "Interface":
+        stored = json.loads(text)
+        check_format_version(stored["format_version"], EXPORT_FORMAT, "The file")
+        inputs, outputs = (
+            tuple(
+                TensorSpec(spec["name"], tuple(spec["shape"]), spec["dtype"])
+                for spec in stored[side]
+            )
+            for side in ("inputs", "outputs")
+        )
+        nests = _decode(stored["input_nest"]), _decode(stored["output_nest"])
+        return Interface(inputs, outputs, *nests)
+
+
+def pack(nest: Any, values: Sequence[Any]) -> Any:
+    """`nest` with each position replaced by its value."""
+    return optree.tree_map(values.__getitem__, nest)
+
+
+def _match(nest: Any, values: Any, found: dict[int, Any]) -> bool:
+    if isinstance(nest, Mapping):
+        has_keys = isinstance(values, Mapping) and values.keys() >= nest.keys()
+        return has_keys and all(_match(item, values[key], found) for key, item in nest.items())
+    if isinstance(nest, list | tuple):
+        is_alike = isinstance(values, list | tuple) and len(values) == len(nest) > 1
+        if len(nest) == 1 and not isinstance(nest[0], int) and isinstance(values, list | tuple):
+            is_alike = len(values) == 1
+        return is_alike and all(_match(*pair, found) for pair in zip(nest, values, strict=True))
+    found[nest] = values
+    return not isinstance(values, Mapping)
+
+
+def _encode(nest: Any) -> Any:
+    """JSON has no tuples, and only strings as keys."""
+    if isinstance(nest, Mapping):
+        return {"dict": [[key, _encode(item)] for key, item in nest.items()]}
+    if isinstance(nest, list | tuple):
+        return {"tuple" if isinstance(nest, tuple) else "list": [_encode(item) for item in nest]}
+    return nest
+
+
+def _decode(stored: Any, key: Callable[[Any], Any] = lambda key: key) -> Any:
+    match stored:
+        case {"dict": items}:
+            return {key(name): _decode(item, key) for name, item in items}
+        case {"tuple": items}:
+            return tuple(_decode(item, key) for item in items)
+        case {"list": items}:
+            return [_decode(item, key) for item in items]
+    return stored
+
+
+def plain_nest(nest: Any, key: Callable[[Any], Any] = lambda key: key) -> Any:
+    """`nest` in plain dicts, lists and tuples, with `key` applied to each dict's keys."""
+    return _decode(_encode(nest), key)

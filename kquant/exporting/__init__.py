@@ -1,0 +1,1 @@
+"""From a simulation to a checked file and its report."""

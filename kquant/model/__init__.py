@@ -1,0 +1,1 @@
+"""The quantize-aware Keras model: how it is made, trained and stored."""

@@ -1,0 +1,241 @@
+"""The quantize-aware model."""
+
+import inspect
+import os
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import keras
+import tensorflow as tf
+from wrapt import CallableObjectProxy
+
+from kquant.backend.distribute import destination
+from kquant.backend.keras_internals import SavesOwnLayers, inner_layers, own_metrics
+from kquant.core import KQuantError, pack
+from kquant.exporting.export import export
+from kquant.exporting.report import ExportReport
+from kquant.layers.simulation import Simulation
+from kquant.model import format1, serialization
+from kquant.model.blueprint import Blueprint
+from kquant.model.distillation import Teacher
+from kquant.model.monitoring import with_range_logging
+
+_TRAINING_METHODS = ("train_step", "test_step", "predict_step", "compute_loss", "compute_metrics")
+
+
+@keras.saving.register_keras_serializable("kquant")
+class QuantizedModel(SavesOwnLayers):
+    """A Keras model that simulates int8. `kquant.quantize_model` makes one.
+
+    Attributes:
+        source: This model's own copy of the float model, whose variables it trains.
+        simulation: The plan, and the layers that carry it out.
+        interface: The names, types and nesting of the inputs and outputs.
+        calibration_sqnr: The outputs' SQNR against float at the last calibration, else NaN.
+    """
+
+    def __init__(self, inputs: Any, blueprint: Blueprint) -> None:
+        source, interface = blueprint.trace.model, blueprint.trace.interface
+        simulation = Simulation(blueprint.trace, blueprint.plan, blueprint.config)
+        values = simulation.run(keras.tree.flatten(inputs), keep=simulation.graph.tensors)
+        outputs = [values[tensor] for tensor in simulation.graph.outputs]
+        super().__init__(inputs, pack(interface.output_nest, outputs), name=source.name)
+        self.dtype_policy = source.dtype_policy  # So that `compile` adds loss scaling.
+        self.simulation, self.interface = simulation, interface
+        self.output_names = [spec.name for spec in interface.outputs]
+        self._context = _Context(blueprint, values)
+        self.source = source
+        self.hold(simulation.record)
+        if any(getattr(type(source), m) is not getattr(keras.Model, m) for m in _TRAINING_METHODS):
+            self.__class__ = _with_training_of(source.__class__)
+
+    @property
+    def calibration_sqnr(self) -> float:
+        return float(self.simulation.record.sqnr.numpy())
+
+    def freeze_batch_norm(self, frozen: bool = True) -> None:
+        """Use the moving statistics in training too, and stop them moving. Takes effect at once,
+        even in a compiled step, and is saved with the model."""
+        for layer in self.simulation.steps:
+            if layer.norm_frozen is not None:
+                layer.norm_frozen.assign(float(frozen))
+
+    def freeze_ranges(self, frozen: bool = True) -> None:
+        """Stop the activation ranges moving, as `freeze_batch_norm` does the statistics."""
+        for quantizer in self.simulation.quantizers.values():
+            quantizer.frozen.assign(float(frozen))
+
+    def get_layer(self, name: str | None = None, index: int | None = None) -> Any:
+        """An original layer, at any depth, whose `output` is the quantized one; or one of ours."""
+        direct = getattr(self.source, "layers", [])
+        for layer in (*direct, *inner_layers(self.source)) if index is None else ():
+            if layer.name == name and not isinstance(layer, keras.layers.InputLayer):
+                tensors = self.simulation.trace.results.get(id(layer), ())
+                return _LayerInGraph(layer, [self._context.values.get(t) for t in tensors])
+        return super().get_layer(name, index)
+
+    def compile(self, *args: Any, teacher: keras.Model | None = None, **kwargs: Any) -> None:
+        """As for any Keras model. With a `teacher`, training also imitates that model's
+        outputs, and so needs neither labels nor a `loss`. The teacher is not saved."""
+        self._context.teacher = None if teacher is None else Teacher(teacher)
+        super().compile(*args, **kwargs)
+
+    def compile_from_config(self, config: dict[str, Any]) -> None:
+        """Keras leaves a loaded model uncompiled if its class overrides `compile`, as ours does."""
+        if type(self.source).compile is not keras.Model.compile:
+            super().compile_from_config(config)
+            return
+        self.compile(**keras.saving.deserialize_keras_object(config))
+        if self.optimizer is not None:
+            self.optimizer.build(self.trainable_variables)
+
+    def fit(self, *args: Any, **kwargs: Any) -> keras.callbacks.History:
+        """As for any Keras model. A TensorBoard callback also gets ranges and clipping rates."""
+        call = inspect.signature(super().fit).bind(*args, **kwargs)
+        for arguments in (call.arguments, call.arguments.get("kwargs", {})):
+            if "callbacks" in arguments:
+                arguments["callbacks"] = with_range_logging(arguments["callbacks"])
+        return super().fit(*call.args, **call.kwargs)
+
+    def compute_loss(
+        self,
+        x: Any = None,
+        y: Any = None,
+        y_pred: Any = None,
+        sample_weight: Any = None,
+        training: bool = True,
+    ) -> tf.Tensor:
+        teacher, own = self._context.teacher, super().compute_loss
+        if teacher is not None and self.loss is None:
+            return teacher.loss(x, y_pred) + sum(map(keras.ops.sum, self.losses))
+        extra = {"training": training} if "training" in inspect.signature(own).parameters else {}
+        loss = own(x, y, y_pred, sample_weight, **extra)
+        return loss if teacher is None else loss + teacher.loss(x, y_pred)
+
+    def export(
+        self, filepath: str | os.PathLike[str], format: str | None = None, **options: Any
+    ) -> ExportReport:
+        """Write the int8 model. See `kquant.export`."""
+        with destination(self, Path(filepath)) as final:
+            return export(self.simulation, Path(filepath), final, format, **options)
+
+    @property
+    def input_nest(self) -> Any:
+        return pack(self.interface.input_nest, self.inputs)
+
+    def get_config(self) -> dict[str, Any]:
+        return serialization.model_config(self._context.blueprint, self.input_nest)
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> "QuantizedModel":
+        require_backend()
+        source, inputs = serialization.float_model(config, custom_objects)
+        read = format1.blueprint if config["format_version"] == 1 else serialization.blueprint
+        return QuantizedModel(inputs, read(config, source, inputs))
+
+    def save_own_variables(self, store: Any) -> None:
+        serialization.save_variables(self._context.blueprint, self.simulation, store)
+
+    def load_own_variables(self, store: Any) -> None:
+        """Keras then loads the float model and the optimizer."""
+        own, inputs = self._context.blueprint, self.input_nest
+        if serialization.holds_variables(store):
+            self._follow(serialization.checkpoint_blueprint(store, own, inputs))
+            serialization.load_variables(self.simulation, store)
+            return
+        if not own.is_stored:
+            self._follow(format1.checkpoint_blueprint(own, inputs))
+        format1.load_variables(self, self.simulation)
+
+    def _follow(self, blueprint: Blueprint) -> None:
+        """Become the model that wrote a checkpoint, if an earlier kquant planned that otherwise."""
+        if (
+            blueprint.plan == self.simulation.plan
+            and blueprint.decisions == self._context.blueprint.decisions
+        ):
+            return
+        inputs, teacher = self.input_nest, self._context.teacher
+        compiled = self.get_compile_config()
+        self.__dict__.clear()
+        QuantizedModel.__init__(self, inputs, blueprint)
+        if compiled:
+            self.compile_from_config(compiled)
+        self._context.teacher = teacher
+
+
+class _Context:
+    """What the model needs that Keras must neither track nor save."""
+
+    def __init__(self, blueprint: Blueprint, values: dict[str, keras.KerasTensor]) -> None:
+        self.blueprint, self.values = blueprint, values
+        self.teacher: Teacher | None = None
+        self.calls = 0
+
+
+class _LayerInGraph(CallableObjectProxy):
+    """An original layer in all but its `output`."""
+
+    def __init__(self, layer: keras.Layer, outputs: list[keras.KerasTensor | None]) -> None:
+        super().__init__(layer)
+        self._self_outputs = outputs
+
+    @property
+    def output(self) -> Any:
+        outputs = self._self_outputs
+        if not outputs or any(tensor is None for tensor in outputs):
+            raise KQuantError(
+                f"Layer {self.name!r} is fused into a group and has no output of its own. "
+                "Ask for the group's last layer; `kquant.summary` lists the groups."
+            )
+        return outputs[0] if len(outputs) == 1 else outputs
+
+
+def require_backend() -> None:
+    if keras.backend.backend() != "tensorflow":
+        raise KQuantError(
+            f"kquant needs Keras's TensorFlow back end; this is {keras.backend.backend()!r}. "
+            "Save the model, set KERAS_BACKEND=tensorflow, and load it again."
+        )
+
+
+def require_quantized(model: Any, action: str) -> QuantizedModel:
+    if not isinstance(model, QuantizedModel):
+        raise KQuantError(
+            f"{action} takes a quantize-aware model; received {type(model).__name__}. "
+            "Call `kquant.quantize_model(model)` first."
+        )
+    return model
+
+
+@cache
+def _with_training_of(original: type[keras.Model]) -> type[QuantizedModel]:
+    """A QuantizedModel that also inherits a subclass's own `train_step` or `compute_loss`."""
+
+    class Trained(QuantizedModel, original):
+        def __getattr__(self, name: str) -> Any:
+            if name.startswith("__") or "source" not in vars(self):
+                raise AttributeError(name)
+            return getattr(self.source, name)
+
+        @property
+        def metrics(self) -> list[keras.Metric]:
+            found = [*super().metrics, *own_metrics(self.source)]
+            return list({id(metric): metric for metric in found}.values())
+
+        def train_step(self, data: Any) -> Any:
+            calls = self._context.calls
+            logs = super().train_step(data)
+            if self._context.calls == calls:
+                raise KQuantError(
+                    f"{original.__name__}.train_step never calls `self(...)`, so it would train "
+                    "in float. Make it call the model, or quantize the parts that it does call."
+                )
+            return logs
+
+        def call(self, inputs: Any, training: Any = None, mask: Any = None) -> Any:
+            self._context.calls += 1
+            return super().call(inputs, training=training, mask=mask)
+
+    Trained.__name__ = QuantizedModel.__name__
+    return keras.saving.register_keras_serializable("kquant")(Trained)

@@ -1,0 +1,120 @@
+"""A model that tensorflow-model-optimization trained, as a kquant model."""
+
+import glob
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from kquant.calibration import calibrate
+from kquant.core import Config, KQuantError, Node, Rule, ops
+from kquant.importers import tfmot_wrappers
+from kquant.importers.keras2 import converted
+from kquant.importers.tfmot_wrappers import Learned, Range
+from kquant.model.model import QuantizedModel
+from kquant.model.wrapping import quantize_model
+
+
+def from_tfmot(
+    model: Any, calibration_data: Any = None, *, target: str = "onednn"
+) -> QuantizedModel:
+    """A quantize-aware copy of a tfmot model, with its weights and learned ranges.
+
+    Args:
+        model: From `tfmot.quantization.keras.quantize_model` or `quantize_apply`, and trained.
+            One that is only pruned or clustered is passed on to `quantize_model`.
+        calibration_data: Needed only if kquant rounds a tensor for which tfmot has no range.
+        target: As in `Config`.
+    """
+    if not tfmot_wrappers.is_a(model, "tf_keras", "Model"):
+        raise KQuantError(
+            f"from_tfmot takes a Keras 2 (tf_keras) model; received {type(model).__name__}. "
+            "For a Keras 3 model, call `kquant.quantize_model`."
+        )
+    if not tfmot_wrappers.is_quantize_aware(model):
+        return quantize_model(model, calibration_data, config=Config(target=target))
+    learned, source = tfmot_wrappers.learned(model), converted(model)
+    if any(learned.get(x.name, Learned()).after == (0, 0) for x in source.inputs):
+        raise KQuantError(
+            "The tfmot model has never been trained, so it has learned no ranges. Train it, or "
+            "pass the float model and some samples to `kquant.quantize_model`."
+        )
+    config = Config(
+        target=target,
+        rules=[_rule(x.name, learned.get(x.name)) for x in source.layers if x.weights],
+        force_int8=True,
+        calibrator="minmax",
+        channel_scales=False,  # One scale a tensor, as was trained; any two can then be summed.
+        compensated_rounding=False,
+        bias_correction=False,
+    )
+    qmodel = quantize_model(source, config=config)
+    if calibration_data is not None:
+        calibrate(qmodel.simulation, calibration_data)
+        qmodel.simulation.record.sqnr.assign(
+            np.nan
+        )  # It was measured with ranges that are about to go.
+    _set_ranges(qmodel, _ranges(qmodel, learned), is_calibrated=calibration_data is not None)
+    return qmodel
+
+
+def _rule(name: str, learned: Learned | None) -> Rule:
+    if learned is None:
+        return Rule(glob.escape(name), mode="float")
+    return Rule(glob.escape(name), weight_bits=min(learned.weight_bits or 8, 8))
+
+
+def _ranges(qmodel: QuantizedModel, learned: Mapping[str, Learned]) -> dict[str, Range]:
+    """By tensor: the ranges that tfmot learned, and those that follow from them."""
+    graph, ranges = qmodel.simulation.graph, dict[str, Range]()
+    for spec, tensor in zip(qmodel.interface.inputs, graph.inputs, strict=True):
+        if after := learned.get(spec.name, Learned()).after:
+            ranges[tensor] = after
+    for node in graph.nodes:
+        found = learned.get(node.name, Learned())
+        is_last = all(reader.name != node.name for reader in graph.readers(node.output))
+        if is_last and found.before:
+            ranges[node.input] = found.before
+        if is_last and found.after:
+            ranges[node.output] = found.after
+        elif all(tensor in ranges for tensor in node.inputs) and (
+            implied := _implied(qmodel, node, [ranges[tensor] for tensor in node.inputs])
+        ):
+            ranges[node.output] = implied
+    for node in reversed(graph.nodes):  # tfmot gives a concat's inputs the range of its output.
+        if isinstance(node.op, (ops.Concat, *ops.CARRIERS)) and node.output in ranges:
+            ranges = {**dict.fromkeys(node.inputs, ranges[node.output]), **ranges}
+    return ranges
+
+
+def _implied(qmodel: QuantizedModel, node: Node, inputs: list[Range]) -> Range | None:
+    """The range of a node's output, where those of its inputs settle it."""
+    if isinstance(node.op, (ops.Concat, ops.GlobalMean, *ops.CARRIERS)):
+        return float(np.min(inputs)), float(np.max(inputs))
+    if isinstance(node.op, ops.Activation):
+        (y,) = qmodel.simulation.trace.calls[node]([tf.linspace(*inputs[0], 1024)])
+        return float(np.min(y)), float(np.max(y))
+    return None
+
+
+def _set_ranges(qmodel: QuantizedModel, ranges: Mapping[str, Range], is_calibrated: bool) -> None:
+    simulation = qmodel.simulation
+    for tensor, quantizer in simulation.quantizers.items():
+        if tensor in ranges:
+            ends = np.array(ranges[tensor], np.float32)[:, None]
+            quantizer.reset(np.repeat(ends, quantizer.channels, axis=1))
+        elif not is_calibrated:
+            raise KQuantError(
+                f"tfmot learned no range at {quantizer.name.removesuffix('_quantizer')!r}, and "
+                "kquant needs one. Pass a few samples as `calibration_data` to measure it; the "
+                "learned ranges are kept."
+            )
+    for quantizer in simulation.quantizers.values():
+        quantizer.refit()
+    for watch, tensor in zip(simulation.input_ranges, simulation.graph.inputs, strict=True):
+        shape = (2, *simulation.graph.tensors[tensor].shape[1:])
+        if tensor in ranges and None not in shape:  # Export then checks itself within this range.
+            watch.note(
+                tf.constant(np.resize(np.array(ranges[tensor], np.float32), np.array(shape)))
+            )

@@ -1,0 +1,71 @@
+"""Into and out of the quantize-aware form."""
+
+from typing import Any
+
+import keras
+
+from kquant.backend.copying import copy_model
+from kquant.backend.data import peek
+from kquant.backend.keras_internals import inner_layers
+from kquant.calibration import assume_range, calibrate
+from kquant.core import Config, KQuantError
+from kquant.importers import as_keras3, preserving
+from kquant.layers.steps import StepLayer
+from kquant.model.blueprint import Blueprint
+from kquant.model.inputs import declared_inputs, inferred_inputs
+from kquant.model.model import QuantizedModel, require_backend, require_quantized
+from kquant.tracing import Judge
+
+
+def quantize_model(
+    model: keras.Model, calibration_data: Any = None, *, config: Config | None = None
+) -> QuantizedModel:
+    """A quantize-aware copy of `model`, which is left untouched.
+
+    Args:
+        model: A Sequential, Functional or subclassed Keras model. A Sequential or Functional
+            Keras 2 (`tf_keras`) model is converted, and keeps its pruning and clustering.
+        calibration_data: If given, the copy is calibrated on it; see `kquant.calibrate`.
+        config: What to quantize and how.
+    """
+    if not isinstance(config, Config | None):
+        raise KQuantError(f"`config` must be a kquant.Config; received {type(config).__name__}.")
+    model = as_keras3(model)
+    _check_model(model)
+    config = preserving(model, config or Config())
+    source = copy_model(model)
+    if (inputs := declared_inputs(source)) is None:
+        example = None
+        if calibration_data is not None:
+            example, calibration_data = peek(calibration_data)
+        inputs = inferred_inputs(source, example)
+    qmodel = QuantizedModel(inputs, Blueprint.of(source, inputs, config, Judge()))
+    if calibration_data is not None:
+        calibrate(qmodel.simulation, calibration_data)
+    elif config.default_range is not None:
+        assume_range(qmodel.simulation, *config.default_range)
+    return qmodel
+
+
+def to_float(qmodel: QuantizedModel) -> keras.Model:
+    """The original architecture, with the weights as training has left them."""
+    return copy_model(require_quantized(qmodel, "to_float").source)
+
+
+def _check_model(model: Any) -> None:
+    require_backend()
+    if not isinstance(model, keras.Model):
+        raise KQuantError(
+            f"Expected a keras.Model; received {type(model).__name__}. "
+            "Load a file with `keras.models.load_model`, or wrap a layer in a model."
+        )
+    if any(isinstance(layer, StepLayer) for layer in inner_layers(model)):
+        raise KQuantError(
+            "The model is already quantized. Use `kquant.calibrate` for new ranges, "
+            "or `kquant.to_float` to start again."
+        )
+    if not model.built:
+        raise KQuantError(
+            "The model is not built, so it has no weights. "
+            "Give it a `keras.Input`, or call it on a batch first."
+        )

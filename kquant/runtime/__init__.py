@@ -1,0 +1,1 @@
+"""Opens and runs exports. No reader imports a writer."""

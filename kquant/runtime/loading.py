@@ -1,0 +1,57 @@
+"""Runs any export from NumPy."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from kquant.core import Interface, KQuantError, Runner, first_line, pack
+from kquant.runtime.formats import KERAS_SUFFIXES, SAVED_MODEL, format_of
+
+
+class LoadedModel:
+    """Call it with inputs in the model's own structure; outputs come back in theirs.
+
+    Attributes:
+        interface: The names, shapes and dtypes of the inputs and outputs.
+    """
+
+    def __init__(self, interface: Interface, runner: Runner) -> None:
+        self.interface, self._runner = interface, runner
+
+    def __call__(self, inputs: Any) -> Any:
+        specs = self.interface.inputs
+        arrays = zip(specs, self.interface.flatten_inputs(inputs), strict=True)
+        return pack(self.interface.output_nest, self.run([spec.cast(x) for spec, x in arrays]))
+
+    def run(self, inputs: list[np.ndarray]) -> list[np.ndarray]:
+        """Flat inputs of the right dtypes to flat outputs."""
+        try:
+            return self._runner(inputs)
+        except Exception as error:  # Each runtime has errors of its own.
+            raise KQuantError(
+                f"The model cannot run on inputs of shape {list(map(np.shape, inputs))}: "
+                f"{first_line(error)}. Pass inputs that the float model accepts."
+            ) from error
+
+
+def load(path: str | os.PathLike[str]) -> LoadedModel:
+    """Open a SavedModel folder, or a `.pb`, `.onnx` or `.tflite` file, that kquant exported."""
+    path = Path(path)
+    if not path.exists():
+        raise KQuantError(f"There is no file or folder at {str(path)!r}. Check the path.")
+    if path.is_file() and path.suffix.lower() in KERAS_SUFFIXES:
+        raise KQuantError(
+            f"{str(path)!r} is a Keras model, not a kquant export. Use `keras.models.load_model`."
+        )
+    read = (SAVED_MODEL if path.is_dir() else format_of(path)).reader()
+    try:
+        return LoadedModel(*read(path))
+    except KQuantError:
+        raise
+    except Exception as error:  # Each parser has errors of its own.
+        raise KQuantError(
+            f"{str(path)!r} is damaged, or is not a kquant export ({first_line(error)}). "
+            "Export the model again."
+        ) from error

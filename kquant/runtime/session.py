@@ -1,0 +1,70 @@
+"""Runs a TensorFlow export in a session of its own. All use of private TensorFlow is here.
+
+TensorFlow caches oneDNN kernels on the thread that ran them, and XLA programs on the device. Eager
+execution shares both with the whole process, so there they would outlive the model.
+"""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from copy import copy
+from threading import Thread
+from typing import Any, TypeAlias
+
+import tensorflow as tf
+from tensorflow.core.protobuf.config_pb2 import CallableOptions
+from tensorflow.core.protobuf.meta_graph_pb2 import SignatureDef
+from tensorflow.python.framework import op_def_registry
+from tensorflow.python.saved_model.loader_impl import SavedModelLoader
+
+from kquant.core import KQuantError, Runner
+
+Session: TypeAlias = tf.compat.v1.Session
+
+
+def require_kernels() -> None:
+    """Refuse, with a way out, on a build of TensorFlow that lacks the fused int8 ops."""
+    if op_def_registry.get("_FusedQuantizedConv2D") is None:
+        raise KQuantError(
+            "This build of TensorFlow has no oneDNN int8 kernels; x86-64 builds do. "
+            "Export to ONNX ('model.onnx') or LiteRT ('model.tflite') instead."
+        )
+
+
+def new_session() -> Session:
+    require_kernels()
+    config = tf.compat.v1.ConfigProto(
+        device_count={"GPU": 0},
+        use_per_session_threads=True,
+        inter_op_parallelism_threads=tf.config.threading.get_inter_op_parallelism_threads(),
+    )
+    rewriting = config.graph_options.rewrite_options
+    rewriting.meta_optimizer_iterations = rewriting.ONE  # A second round only takes time.
+    return Session(graph=tf.Graph(), config=config)
+
+
+def load_signature(session: Session, folder: str, name: str) -> SignatureDef:
+    """Load a SavedModel into `session`. The public function for this logs that it is deprecated."""
+    return SavedModelLoader(folder).load(session, [tf.saved_model.SERVING]).signature_def[name]
+
+
+def runner(session: Session, feeds: Sequence[str], fetches: Sequence[str]) -> Runner:
+    """Calls skip `Session.run`, whose Python costs more than a small model."""
+    options = CallableOptions(feed=feeds, fetch=fetches)
+    # This evaluates the graph's constant test of the CPU, and so caches a kernel on its thread.
+    run = _on_new_thread(lambda: session._make_callable_from_options(options))
+    # Results are views, which may be of an input, of each other or of the model's constants.
+    return lambda inputs: list(map(copy, run(*inputs)))
+
+
+def _on_new_thread(action: Callable[[], Any]) -> Any:
+    """A `ThreadPoolExecutor` would refuse once the main thread has returned."""
+    outcome: Future[Any] = Future()
+
+    def work() -> None:
+        try:
+            outcome.set_result(action())
+        except Exception as error:
+            outcome.set_exception(error)
+
+    Thread(target=work).start()
+    return outcome.result()

@@ -1,0 +1,1 @@
+"""The activation and weight quantizers, and their arithmetic."""
