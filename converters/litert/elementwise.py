@@ -109,7 +109,7 @@ def gated(
     result = multiply(file, x, gate, y, span)
     if fitting.is_proportional(result.qparams.scale, qparams.scale):
         return result
-    # Most channels keep their qvalues, and so are not rounded again.
+    # Most channels keep their scales, and so are not rounded again.
     scale = qparams.scale * (result.qparams.scale / qparams.scale).min()
     zero_point = np.clip(np.rint(-span[0] / scale), 0, QMAX)
     return kernels.requantize(file, result, QParams.of(scale, zero_point))

@@ -36,7 +36,7 @@ class Value(schema.TensorT):
             self.declare(declared)
 
     def like(self, dims: Shape, name: str | None = None) -> "Value":
-        """A new tensor with the same type and label."""
+        """A new tensor with the same type and qparams."""
         return Value(self.name if name is None else name, dims, self.dtype, self.declared)
 
     def declare(self, declared: DeclaredQParams) -> None:

@@ -42,7 +42,7 @@ def skip_small_layers(
 
     for spec in specs:
         chain = chain_of.get(spec.tensor)
-        # A real int8 kernel writes qvalues for free, so its readers may as well take them.
+        # A real int8 kernel quantizes its result for free, so its readers may as well take that.
         comes_as_float = chain is None or placement.sources_of(chain.head.input)[0] in skipped
         if comes_as_float and not spec.pixels and only_cheap_readers(spec.tensor):
             skipped.add(spec.tensor)

@@ -110,7 +110,8 @@ def _simulated(
     kernel: tf.Tensor, fold: tf.Tensor, bypassed: tf.Tensor, *state: Any
 ) -> tuple[tf.Tensor, tf.Tensor]:
     qvalues, scale = _qvalues(kernel * fold, *state)
-    return tf.where(bypassed, kernel, qvalues * scale * tf.math.reciprocal_no_nan(fold)), scale
+    qvalues = tf.where(bypassed, kernel * fold / scale, qvalues)
+    return qvalues * scale * tf.math.reciprocal_no_nan(fold), scale
 
 
 def _lsq_gradients(

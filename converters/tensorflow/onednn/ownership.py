@@ -24,7 +24,7 @@ def owners(graph: Graph) -> set[Node]:
         producer = graph.producer(residual)
         if producer is None or not is_int8_conv(graph, producer) or twins[_signature(producer)] > 1:
             continue
-        # FloatFallback code can turn a tensor of known shape into a constant.
+        # A float fallback can turn a tensor of known shape into a constant.
         may_be_constant = has_fallback and None not in graph.tensors[residual].shape
         if may_be_constant or residual in graph.outputs or residual == node.input:
             continue
