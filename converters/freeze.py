@@ -1,6 +1,6 @@
 """Turns a simulation into the integer graph: NumPy arrays, and no Keras variables."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -16,13 +16,16 @@ from kquant.layers.simulation import Simulation
 from kquant.layers.steps import StepLayer
 
 
-def freeze(simulation: Simulation, skip_small: bool = False) -> Graph:
+def freeze(
+    simulation: Simulation, skip_small: bool = False, unrounded: Collection[str] = ()
+) -> Graph:
     """Carry out the plan, step by step. Groups arrive with their batch norms folded.
 
     Args:
         skip_small: Leave out the quantizers that the cost model skips. Only oneDNN exports do.
+        unrounded: Tensors that no runtime may round, unless the simulation does.
     """
-    freezer = _Freezer(simulation, skip_small)
+    freezer = _Freezer(simulation, skip_small, unrounded)
     for tensor, seen in zip(simulation.graph.inputs, simulation.input_ranges, strict=True):
         declared = freezer.tensors[tensor]
         if seen.has_seen_data and not declared.is_static:
@@ -39,8 +42,10 @@ def freeze(simulation: Simulation, skip_small: bool = False) -> Graph:
 class _Freezer:
     """`floats` and `quantized` map a traced tensor to its forms in the integer graph."""
 
-    def __init__(self, simulation: Simulation, skip_small: bool) -> None:
-        self.simulation, self.skip_small = simulation, skip_small
+    def __init__(
+        self, simulation: Simulation, skip_small: bool, unrounded: Collection[str]
+    ) -> None:
+        self.simulation, self.skip_small, self.unrounded = simulation, skip_small, unrounded
         self.traced = simulation.graph.tensors
         self.tensors = {tensor: self.traced[tensor] for tensor in simulation.graph.inputs}
         self.nodes: list[Node] = []
@@ -66,7 +71,11 @@ class _Freezer:
         quantizer = self.simulation.quantizers.get(tensor)
         if quantizer is None or quantizer.is_bypassed:
             return None
-        return "observed" if self.skip_small and quantizer.spec.skipped else quantizer.spec.role
+        if self.skip_small and not quantizer.spec.rounds:
+            return "observed"
+        return (
+            None if tensor in self.unrounded and not quantizer.spec.rounds else quantizer.spec.role
+        )
 
     def real(self, tensor: str) -> str:
         if tensor in self.floats:
@@ -78,9 +87,13 @@ class _Freezer:
         quantizer = self.simulation.quantizers.get(tensor)
         if self.role(tensor) != "stored":
             self.floats[tensor] = value
+        is_exact = tensor in self.unrounded or (quantizer is not None and not self.role(tensor))
+        if is_exact:
+            self.tensors[value] = replace(self.tensors[value], is_exact=True, observed=None)
         if quantizer is None or self.role(tensor) is None:
             return
-        self.tensors[value] = replace(self.tensors[value], observed=quantizer.qparams())
+        if not self.tensors[value].is_exact:
+            self.tensors[value] = replace(self.tensors[value], observed=quantizer.qparams())
         if self.role(tensor) == "observed":
             return
         if quantizer.shift is not None:
@@ -91,7 +104,7 @@ class _Freezer:
     def step(self, layer: StepLayer) -> None:
         nodes, done = layer.contents.nodes, 0
         if isinstance(layer, QuantizedGroup):
-            done = 0 if layer.bypassed.numpy() else self.group(layer)
+            done = 0 if layer.is_bypassed else self.group(layer)
         elif layer.contents.step.mode == "static" and self.quantized.keys() >= set(layer.inputs):
             self.carry(nodes[0])
             done = 1
@@ -111,7 +124,12 @@ class _Freezer:
             self.define(node.output, inputs[0])
             return
         types = (self.traced[tensor] for tensor in node.outputs)
-        self.add(node.name, _frozen_op(node.name, call, self.states), inputs, *types)
+        found = self.simulation.trace.behaviours.get(node)
+        state = [
+            (v, self.states.setdefault(id(v), tf.Variable(v.numpy())))
+            for v in (found.state if found else ())
+        ]
+        self.add(node.name, _frozen_op(node.name, call, state), inputs, *types)
         for tensor, value in zip(node.outputs, self.nodes[-1].outputs, strict=True):
             self.define(tensor, value)
 
@@ -126,8 +144,11 @@ class _Freezer:
             return len(nodes)
         if x in self.quantized:
             inputs = [self.quantized[x]]
-        else:
+        elif self.skip_small:
             inputs, op = [self.real(x)], replace(op, input_scale=group.input_fold().numpy())
+        else:  # The input's scales are in the weights.
+            unscale = ops.Affine(1 / group.lookup.scale(x).numpy(), np.zeros(1, np.float32))
+            inputs = [self.add(name, unscale, [self.real(x)], self.traced[x])]
         if step.pre_add and group.pre_add:
             if not (
                 step.residual in self.quantized
@@ -169,8 +190,8 @@ def _int_linear(group: QuantizedGroup) -> IntLinear:
     return IntLinear.of(group.linear.op, qvalues, scale, bias)
 
 
-def _frozen_op(name: str, call: Call, copies: dict[int, tf.Variable]) -> Any:
-    """`copies` has the export's own variable for each recurrent state, which calls may share."""
+def _frozen_op(name: str, call: Call, state: Sequence[tuple[keras.Variable, tf.Variable]]) -> Any:
+    """`state` pairs each variable that the call updates with the export's own copy of it."""
     if isinstance(call, AffineCall):
         scale, offset = (factor.numpy() for factor in call.factors())
         _check_finite(name, scale, offset)
@@ -181,20 +202,22 @@ def _frozen_op(name: str, call: Call, copies: dict[int, tf.Variable]) -> Any:
     _check_finite(name, *(value for _, value in weights if value.dtype.kind == "f"))
     held = tf.train.TrackableView(call.layer).descendants() if call.layer is not None else []
     tables = [x for x in held if isinstance(x, tf.saved_model.experimental.TrackableResource)]
-    stateful = [x for x in held if isinstance(x, keras.layers.RNN) and x.stateful]
-    states = keras.tree.flatten([list(layer.states) for layer in stateful])
-    carried = [copies.setdefault(id(state), tf.Variable(state.numpy())) for state in states]
 
     def function(*inputs: tf.Tensor) -> list[tf.Tensor]:
-        current = zip(states, map(tf.convert_to_tensor, carried), strict=True)
+        current = [(variable, tf.convert_to_tensor(copy)) for variable, copy in state]
         with keras.StatelessScope([*weights, *current]) as scope:
             outputs = call(inputs)
-        for variable, state in zip(carried, states, strict=True):
-            variable.assign(scope.get_current_value(state))
+        for variable, copy in state:
+            copy.assign(scope.get_current_value(variable))
         return outputs
 
     op = call.op if isinstance(call.op, ops.FloatFallback) else ops.FloatFallback("kept in float")
-    return replace(op, function=function, has_weights=bool(weights), resources=(*tables, *carried))
+    return replace(
+        op,
+        function=function,
+        has_weights=bool(weights),
+        resources=(*tables, *(copy for _, copy in state)),
+    )
 
 
 def _check_finite(name: str, *arrays: np.ndarray) -> None:

@@ -31,6 +31,13 @@ class Dequantize:
     """uint8 to float. Each reader has its own, so that it can fuse with that reader."""
 
 
+@dataclass(frozen=True)
+class MarkNan:
+    """Its first input, made NaN if one of the others holds a NaN: in that sample, or in all."""
+
+    by_sample: bool
+
+
 @dataclass(frozen=True, eq=False)
 class IntLinear:
     """A conv, dense or embedding layer with int8 weights, and all that is fused onto it.

@@ -20,7 +20,7 @@ __version__ = "0.4.0"
 
 # TensorFlow takes seconds to import, so these names load on first use.
 _HOMES = {
-    "QuantizedModel": "model.model",
+    "QuantizedModel": "model",
     "autotune": "diagnosis",
     "calibrate": "model.api",
     "compare": "diagnosis",

@@ -60,6 +60,12 @@ class QuantizedGroup(StepLayer):
     def affines(self) -> list[AffineCall]:
         return [call for call in self.contents.calls if isinstance(call, AffineCall)]
 
+    @property
+    def is_bypassed(self) -> tf.Tensor:
+        """Whether the layer computes in float, as it also must if its input is not quantized."""
+        own = is_set(self.bypassed)
+        return own | self.lookup.is_bypassed(self.inputs[0]) if self.mode == "static" else own
+
     def input_fold(self) -> tf.Tensor:
         """The input's scales, laid over the kernel: integer weights multiply integers."""
         if self.mode != "static":
@@ -77,12 +83,12 @@ class QuantizedGroup(StepLayer):
     def kernel(self, training: Any = False) -> tf.Tensor:
         """The kernel as rounded, in the float kernel's units."""
         learns = float(self.linear.layer.trainable)
-        kernel, bypassed = self.linear.kernel(), is_set(self.bypassed)
+        kernel, bypassed = self.linear.kernel(), self.is_bypassed
         return self.weight_quantizer.simulate(kernel, self.fold(), training, learns, bypassed)
 
     def raw_bias(self, kernel: tf.Tensor) -> tf.Tensor:
         """The bias before any folding."""
-        bias = self.linear.bias() + self.correction * (1 - self.bypassed)
+        bias = self.linear.bias() + tf.where(self.is_bypassed, 0.0, self.correction)
         shift = self.lookup.shift(self.contents.nodes[0].input) if self.mode == "static" else None
         if shift is None or self.linear.op.kind == "transposed":
             return bias

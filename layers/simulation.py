@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import keras
@@ -28,7 +29,7 @@ class Simulation:
     Attributes:
         steps: The layer of each step of the plan.
         quantizers: The activation quantizers, by tensor.
-        scored: The tensors whose noise counts: the outputs, but logits for probabilities.
+        samples: Gives a few real inputs for the export's check, if it has any. Never stored.
     """
 
     def __init__(self, trace: Trace, plan: Plan, config: Config) -> None:
@@ -41,12 +42,33 @@ class Simulation:
         self.input_ranges = [InputRange(name=self._unique(f"{n}_range")) for n in input_names]
         for layer, spec in zip(self.input_ranges, self.interface.inputs, strict=True):
             layer.build(spec.shape)
-        self.scored = tuple(
-            dict.fromkeys(_before_decision(self.graph, y) for y in self.graph.outputs)
-        )
+        self.samples: Callable[[], list[Any] | None] = lambda: None
         self.record = CalibrationRecord(name="calibration")
         self._build_quantizers(dict(zip(self.graph.inputs, input_names, strict=True)))
         self.steps = [self._build_step(Contents(step, trace)) for step in plan.steps]
+
+    @cached_property
+    def scored(self) -> tuple[str, ...]:
+        """The tensors whose noise counts: the outputs, but the logits of probabilities, and what
+        comes before any unseeded random draw."""
+        random = self.trace.unrepeatable
+        before = (x for node in self.graph.nodes if node.output in random for x in node.inputs)
+        ends = (y for y in (*self.graph.outputs, *before) if y not in random)
+        return tuple(dict.fromkeys(_before_decision(self.graph, y) for y in ends))
+
+    @property
+    def chosen_losses(self) -> list[QuantizedGroup]:
+        """The groups whose weights the user has asked to be coarse."""
+        steps = ((group, group.contents.step) for group in self.groups)
+        return [group for group, step in steps if step.weight_bits < 7 or not step.per_channel]
+
+    @property
+    def forced(self) -> list[QuantizedGroup]:
+        """The groups that the user has asked to be int8, whatever it costs."""
+        settings = dict(
+            zip(self.graph.nodes, self.config.settings(self.trace.origins), strict=True)
+        )
+        return [group for group in self.groups if settings[group.contents.nodes[0]].forced]
 
     @property
     def groups(self) -> list[QuantizedGroup]:
@@ -85,14 +107,16 @@ class Simulation:
             assert quantizer.bypassed is not None
             quantizer.bypassed.assign(float(tensor in tensors))
         for group in self.groups:
-            sources = self.lookup.sources(group.inputs[0]) if group.mode == "static" else []
-            reads_float = any(source.spec.tensor in tensors for source in sources)
-            group.bypassed.assign(float(reads_float or group in groups))
+            group.bypassed.assign(float(group in groups))
+
+    @property
+    def bypassed(self) -> set[str]:
+        return {tensor for tensor, quantizer in self.quantizers.items() if quantizer.is_bypassed}
 
     def is_bypassed(self, layer: StepLayer) -> bool:
         """Whether a step that the plan has in int8 has been revised to float."""
         if isinstance(layer, QuantizedGroup):
-            return bool(layer.bypassed.numpy())
+            return bool(layer.is_bypassed)
         return layer.contents.step.mode == "static" and bool(
             self.lookup.is_bypassed(layer.outputs[0])
         )

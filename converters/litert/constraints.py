@@ -34,7 +34,7 @@ class ConsumerConstraints:
                 node.op, (*ops.ELEMENTWISE, ops.Move, ops.Pad, ops.Pool, ops.Concat)
             )
             if isinstance(node.op, Quantize) or (goes_on and node.output in self.feed_int8):
-                self.feed_int8.update(node.inputs)
+                self.feed_int8.update(x for x in node.inputs if not graph.tensors[x].is_exact)
             qparams, join = graph.tensors[node.output].qparams, self._joins.get(node.output)
             if qparams and isinstance(node.op, ops.Concat):
                 join = self._joins[node.output] = self.declared(node.output, qparams)
@@ -52,6 +52,8 @@ class ConsumerConstraints:
     def qparams(self, tensor: str) -> QParams | None:
         """The best qparams to write `tensor` with; None if nothing is known about its range."""
         graph, known = self._graph, self._graph.tensors[tensor]
+        if known.is_exact:
+            return None
         if quantize := graph.sole_reader(tensor, Quantize):
             return self.qparams(quantize.output)
         forms = [tensor, *(n.output for n in graph.readers(tensor) if isinstance(n.op, Dequantize))]
@@ -60,13 +62,18 @@ class ConsumerConstraints:
         qparams = known.qparams or self._observed(tensor)
         if len(readers) == 1 and not is_output and isinstance(readers[0].op, ops.Activation):
             (reader,) = readers
+            if graph.tensors[reader.output].is_exact:
+                return qparams
             if reader.op.is_clip:
                 qparams = self.qparams(reader.output) or qparams
             if qparams and (reader.op.is_clip or reader.output in self.feed_int8):
                 return elementwise.input_qparams(reader.op, qparams) or qparams
         if qparams and self.integer_io and is_output and not readers:
             return fitting.covering(qparams.limits())
-        is_elementwise = all(isinstance(n.op, ops.ELEMENTWISE) for n in readers)
+        is_elementwise = all(
+            isinstance(n.op, ops.ELEMENTWISE) and not graph.tensors[n.output].is_exact
+            for n in readers
+        )
         if qparams and is_elementwise and any(isinstance(n.op, ops.Multiply) for n in readers):
             return (
                 qparams
@@ -97,9 +104,22 @@ class ConsumerConstraints:
                 return np.full(channels, ends.min()), np.full(channels, ends.max())
         return None
 
+    def _is_cheap_in_float(self, tensor: str) -> bool:
+        """A dense layer can write floats at no cost, which spares a rounding before float layers
+        and before gelu, whose int8 table needs one scale for all channels."""
+        producer, reader = (
+            self._graph.producer(tensor, IntLinear),
+            self._graph.sole_reader(tensor, ops.Activation),
+        )
+        is_gelu = reader is not None and reader.op.name.startswith("gelu")
+        is_dense = producer is not None and producer.op.linear.kind == "dense"
+        return is_dense and not self.integer_io and (is_gelu or tensor not in self.feed_int8)
+
     def _observed(self, tensor: str) -> QParams | None:
         known = self._graph.tensors[tensor]
         if known.observed is None:
+            return None
+        if self._is_cheap_in_float(tensor):
             return None
         for reader in self._graph.readers(tensor):
             if isinstance(reader.op, Quantize):

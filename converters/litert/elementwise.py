@@ -99,7 +99,8 @@ def gated(
         gate_span, np.maximum(fitting.per_channel(gate_span).scale, 1e-6)
     ).scale
     scales = np.maximum(folded.scale / np.geomspace(1, 128, 29)[:, None], finest)
-    errors = scales / equalization  # Of the gate, in steps of the product for each step of `x`.
+    # The gate's rounding error, as a multiple of `x` and in quantization steps of the product.
+    errors = scales / equalization
     coarseness = errors / errors.min(1, keepdims=True)
     noises = np.mean(coarseness**2 + (_TYPICAL_QVALUE * errors) ** 2, 1)
     if noises[0] > _WORTH_A_PASS**2 * noises.min():

@@ -84,15 +84,17 @@ class Lowering:
         op, output = node.op, self.graph.tensors[node.output]
         source = None if op.is_dynamic else self.graph.tensors[node.input].qparams
         wanted = (op.relu and output.qparams) or self.constraints.qparams(node.output)
-        if source is None or wanted is None:
-            return self._float_linear(node, source)
-        wanted = fitting.clipping(wanted) if op.relu and not wanted.has_zero_point(0) else wanted
+        if source is None:
+            return self._float_result(node, op, self.real(node.input))
         x = self.quantized[node.input]
         fits = op.weights.shape[-2] == 1 or fitting.is_proportional(x.qparams.scale, source.scale)
         if not fits or (op.linear.pads and not fitting.has_one_zero_point(x.qparams)):
             x = self.quantized[node.input] = self._exact(node.input)
         by_group = (x.qparams.scale / source.scale).reshape(op.linear.groups, -1)[:, 0]
         op = replace(op, scale=op.scale * np.repeat(by_group, len(op.scale) // len(by_group)))
+        if wanted is None:
+            return self._float_result(node, op, x)
+        wanted = fitting.clipping(wanted) if op.relu and not wanted.has_zero_point(0) else wanted
         write = partial(kernels.linear, self.file, node.name, op, x, output.shape)
         if len(node.inputs) == 1:
             return write(wanted, self.constraints.declared(node.output, wanted))
@@ -100,15 +102,10 @@ class Lowering:
         y = Value(node.name, output.shape, "int8")
         return elementwise.add(self.file, residual, span, write, y, self.graph.qparams(node.output))
 
-    def _float_linear(self, node: Node, source: QParams | None) -> QTensor | None:
+    def _float_result(self, node: Node, op: IntLinear, x: QTensor | Value) -> QTensor | None:
         output = self.graph.tensors[node.output]
-        if source is None:
-            x = self.real(node.input)
-        else:  # The input's scales are in the weights.
-            whole = QParams.of(1.0, source.zero_point)
-            x = kernels.dequantize(self.file, QTensor(self._exact(node.input).value, whole))
         y = Value(node.name, output.shape, "float32")
-        float_linear(self.file, node.op, x, y)
+        float_linear(self.file, op, x, y)
         if node.op.relu:
             y = self.file.add("RELU", [y], y.like(y.dims))
         self.reals[node.output] = y
@@ -172,7 +169,7 @@ class Lowering:
             return elementwise.activation(file, op, x, wanted)
         if isinstance(op, ops.GlobalMean):
             return means.mean(file, x, output.shape, wanted)
-        return self._binary(node, wanted)
+        return self._binary(node, wanted) if isinstance(op, ops.Add | ops.Multiply) else None
 
     def _binary(self, node: Node, wanted: QParams) -> QTensor | None:
         file, shape = self.file, self.graph.tensors[node.output].shape

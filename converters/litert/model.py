@@ -14,6 +14,7 @@ from kquant.converters.litert.lowering import Lowering
 from kquant.converters.passes.merge_stem_pixels import by_stride, merge_stem_pixels
 from kquant.converters.passes.split_padding import pad_in_float, split_padding
 from kquant.core import Graph, Interface, KQuantError, TensorSpec
+from kquant.runtime.litert import input_names
 
 _BOUNDED = {**FIXED_OUTPUTS, "SOFTMAX": FIXED_OUTPUTS["LOGISTIC"]}
 _WITHIN_INPUT = {"RESHAPE", "TRANSPOSE", "STRIDED_SLICE", "RESIZE_BILINEAR", "MEAN"}
@@ -26,8 +27,10 @@ def write(graph: Graph, interface: Interface, path: Path, integer_io: bool = Fal
     lowering = Lowering(graph, ConsumerConstraints(graph, integer_io))
     file = lowering.file
     inputs = {
-        spec.name: _input(lowering, tensor, spec, integer_io)
-        for tensor, spec in zip(graph.inputs, interface.inputs, strict=True)
+        name: _input(lowering, tensor, spec, integer_io)
+        for name, tensor, spec in zip(
+            input_names(interface), graph.inputs, interface.inputs, strict=True
+        )
     }
     for node in graph.nodes:
         lowering.lower(node)

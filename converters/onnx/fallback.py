@@ -114,6 +114,8 @@ class Fallbacks:
                 f"`kquant.summary` lists the float layers. {_REMEDY}"
             ) from error
         graph = ir.from_proto(model).graph
+        for node in list(graph):
+            _translate_fourier(graph, node)
         for node in graph.all_nodes():
             # tf2onnx leaves an op that it cannot convert as it found it.
             if not _is_valid(node, graph.opset_imports):
@@ -129,6 +131,33 @@ class Fallbacks:
     def _origin(self, converted: ir.Node) -> Node | None:
         scope = re.search(r"layer(\d+)/", converted.name or "")
         return list(self.nodes)[int(scope[1])] if scope else None
+
+
+def _translate_fourier(graph: ir.Graph, node: ir.Node) -> None:
+    """tf2onnx has no complex numbers. ONNX's DFT keeps their two parts on a last axis."""
+    made: list[ir.Node] = []
+
+    def add(op: str, *inputs: Any, **attributes: Any) -> ir.Value:
+        made.append(ir.node(op, inputs, attributes, name=f"{node.name}/{len(made)}"))
+        return made[-1].outputs[0]
+
+    if node.op_type == "RFFT":
+        signal = add("Unsqueeze", node.inputs[0], add("Constant", value_ints=[-1]))
+        add("DFT", signal, add("Squeeze", node.inputs[1]), axis=-2, onesided=1)
+    elif node.op_type in ("Real", "Imag"):
+        add(
+            "Gather",
+            node.inputs[0],
+            add("Constant", value_int=int(node.op_type == "Imag")),
+            axis=-1,
+        )
+    elif node.op_type == "ComplexAbs":
+        add("ReduceL2", node.inputs[0], add("Constant", value_ints=[-1]), keepdims=0)
+    if made:
+        node.outputs[0].type = node.outputs[0].shape = None
+        ir.convenience.replace_nodes_and_values(
+            graph, node, [node], made, node.outputs, made[-1].outputs
+        )
 
 
 def _is_valid(node: ir.Node, opsets: dict[str, int]) -> bool:

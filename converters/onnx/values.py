@@ -35,6 +35,7 @@ class Real:
     scale: np.ndarray = field(default_factory=lambda: np.ones(1))
     offset: np.ndarray = field(default_factory=lambda: np.zeros(1))
     is_dequantized: bool = False
+    is_offset_small: bool = False
 
     def affine(self, scale: np.ndarray, offset: np.ndarray) -> "Real":
         return replace(self, scale=self.scale * scale, offset=self.offset * scale + offset)
@@ -67,7 +68,13 @@ class Writer(Builder):
         offset = (x.declared.zero_point - qparams.zero_point) * scale
         value = self.dequantize_linear(x)
         return Real(
-            value, x.rank, x.channels_first, scale / x.declared.scale, offset, is_dequantized=True
+            value,
+            x.rank,
+            x.channels_first,
+            scale / x.declared.scale,
+            offset,
+            is_dequantized=True,
+            is_offset_small=True,
         )
 
     def settled(self, x: Real) -> ir.Value:

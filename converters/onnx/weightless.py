@@ -33,7 +33,7 @@ def emit(out: Writer, graph: Graph, node: Node, inputs: Sequence[Any]) -> QTenso
         case ops.Affine():
             if source.dtype != "float32":
                 x = replace(x, value=out.cast(x.value, np.float32))
-            return x.affine(op.scale, op.offset)
+            return replace(x.affine(op.scale, op.offset), is_offset_small=False)
         case ops.Activation():
             return out.result(_activation(out, op, out.settled(x)), x)
         case ops.Multiply() if _is_gating(graph, node):
@@ -98,8 +98,16 @@ def _alike(out: Writer, values: Sequence[Any]) -> list[Any]:
 def _combine(out: Writer, op: ops.Add | ops.Multiply, a: Real, b: Real) -> Real:
     """Factors that can wait do, since a Quantize may follow with factors of its own."""
     if isinstance(op, ops.Add):
+        # Only a zero point's offset is sure to be small. A mask's would swamp the other term.
+        a, b = (x if x.is_offset_small else out.result(out.settled(x), x) for x in (a, b))
         terms = (out.settled(replace(x, offset=np.zeros(1))) for x in (a, b))
-        return Real(out.add("Add", *terms), a.rank, a.channels_first, offset=a.offset + b.offset)
+        return Real(
+            out.add("Add", *terms),
+            a.rank,
+            a.channels_first,
+            offset=a.offset + b.offset,
+            is_offset_small=True,
+        )
     a, b = (out.result(out.settled(x), x) if x.offset.any() else x for x in (a, b))
     return Real(out.add("Mul", a.value, b.value), a.rank, a.channels_first, a.scale * b.scale)
 

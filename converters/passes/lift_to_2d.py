@@ -43,11 +43,14 @@ def _lifted_op(op: Any) -> Any:
     if isinstance(op, ops.Pool):
         return replace(op, window=_lifted_window(op.window))
     if isinstance(op, IntLinear) and op.linear.window:
-        return op.with_weights(op.weights[None], window=_lifted_window(op.window))
+        return op.with_weights(
+            op.weights[None], window=_lifted_window(op.window, op.linear.kind == "transposed")
+        )
     return None
 
 
-def _lifted_window(window: ops.Window) -> ops.Window:
+def _lifted_window(window: ops.Window, is_transposed: bool = False) -> ops.Window:
     padding: Any = "same" if window.padding == "same" else ((0, 0), *window.padding)
     # On a height of 1 any stride does, and some kernels want the two to be equal.
-    return ops.Window((1, *window.size), window.strides * 2, (1, *window.dilations), padding)
+    strides = (1, *window.strides) if is_transposed else window.strides * 2
+    return ops.Window((1, *window.size), strides, (1, *window.dilations), padding)

@@ -67,6 +67,13 @@ def keeps_samples_apart(graph: Graph) -> bool:
     return all(_is_by_sample(graph, node) or _seems_by_sample(graph, node) for node in graph.nodes)
 
 
+def has_fixed_rows(graph: Graph) -> bool:
+    """Whether the model fixes its batch size, and every tensor has a row for each sample."""
+    used = {*graph.inputs, *(tensor for node in graph.nodes for tensor in node.outputs)}
+    sizes = {graph.tensors[tensor].shape[:1] for tensor in used}
+    return len(sizes) == 1 and sizes.isdisjoint({(), (None,)})
+
+
 def _is_by_sample(graph: Graph, node: Node) -> bool:
     ranks = {len(graph.tensors[tensor].shape) for tensor in node.inputs}
     is_known = not isinstance(node.op, ops.FloatFallback | ops.Move)

@@ -6,7 +6,7 @@ import numpy as np
 import tensorflow as tf
 
 from kquant.backend import float_ops
-from kquant.converters.ir import Dequantize, IntLinear, Quantize
+from kquant.converters.ir import Dequantize, IntLinear, MarkNan, Quantize
 from kquant.core import QMAX, QMID, Graph, Node, QParams, ops
 
 _ROUNDER = 1.5 * 2.0**23
@@ -30,6 +30,8 @@ def emit(
             return [centred(x, qparams) * _shortest(qparams.scale)]
         case ops.GlobalMean() if qparams:  # See `lowering.average_qvalues`.
             return [(_mean_of_qvalues(x, op) - stored_zero_point(qparams, x.dtype)) * qparams.scale]
+        case MarkNan():
+            return [_mark_nan(x, inputs[1:], op.by_sample)]
         case IntLinear():
             return [_int_linear(graph, node, inputs, weights)]
         case ops.Pad() if qparams:
@@ -40,6 +42,15 @@ def emit(
             (mean,) = float_ops.evaluate(op, [tf.cast(x, tf.float32)])
             return [tf.cast(tf.math.rint(mean), x.dtype)]
     return float_ops.evaluate(op, inputs)
+
+
+def _mark_nan(y: tf.Tensor, sources: Sequence[tf.Tensor], by_sample: bool) -> tf.Tensor:
+    for x in sources:
+        total = tf.reduce_sum(x, list(range(by_sample, x.shape.rank)), keepdims=by_sample)
+        if by_sample and x.shape.rank != y.shape.rank:
+            total = tf.reshape(total, (-1, *(1,) * (y.shape.rank - 1)))
+        y += total - total  # Zero, unless the sum is not finite.
+    return y
 
 
 def stored_zero_point(qparams: QParams, dtype: tf.DType | str) -> np.ndarray:

@@ -12,6 +12,7 @@ from kquant.backend.compiling import traced
 from kquant.converters.ir import IntLinear, is_int8_linear
 from kquant.converters.passes.merge_siblings import merge_siblings
 from kquant.converters.passes.merge_stem_pixels import merge_stem_pixels
+from kquant.converters.passes.propagate_nan import propagate_nan
 from kquant.converters.tensorflow import batches, portable
 from kquant.converters.tensorflow.onednn import kernels
 from kquant.converters.tensorflow.onednn.emitter import FusedPath, plain
@@ -34,7 +35,9 @@ class Serving:
         kernel_weights = [node.op.weights for node in graph.nodes if is_int8_linear(graph, node)]
         self.has_kernels = bool(kernel_weights)
         self.is_narrow = all(np.abs(weights).max() <= _NARROW_WEIGHT for weights in kernel_weights)
-        self.may_halve = self.has_kernels and batches.keeps_samples_apart(graph)
+        is_by_sample = batches.keeps_samples_apart(graph)
+        self.may_halve = self.has_kernels and is_by_sample
+        graph = propagate_nan(graph, is_by_sample or batches.has_fixed_rows(graph))
         graph = widen_groups(merge_stem_pixels(merge_siblings(graph)))
         self.graph = _with_shared_functions(graph) if self.has_kernels else graph
         self.lowered = lower(self.graph, allow_signed=not self.is_narrow)

@@ -116,8 +116,7 @@ class AffineCall(Call):
         return tf.reshape(scale, [-1]), tf.reshape(offset, [-1])
 
     def __call__(self, inputs: Sequence[tf.Tensor], training: Any = False) -> list[tf.Tensor]:
-        scale, offset = self.factors()
-        return [tf.cast(inputs[0], tf.float32) * scale + offset]
+        return [float_ops.affine(inputs[0], *self.factors())]
 
     @property
     def variables(self) -> list[keras.Variable]:

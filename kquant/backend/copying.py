@@ -172,11 +172,12 @@ def _copy_variable(variable: Any) -> Any:
     copy = keras.Variable(
         tf.convert_to_tensor(variable.value),
         dtype=variable.dtype,
-        trainable=variable.trainable,
+        trainable=variable.trainable or variable.value.trainable,  # Or it could never be unfrozen.
         autocast=variable._autocast,
         aggregation=variable.aggregation,
         name=variable.name,
     )
+    copy.trainable = variable.trainable
     copy.regularizer, copy.constraint = variable.regularizer, variable.constraint
     copy._path = variable.path
     return copy

@@ -33,7 +33,6 @@ def batches(
     is_empty = True
     for batch in _regrouped(_chunks(data, interface, steps), fixed or size):
         batch = [spec.cast(array) for spec, array in zip(interface.inputs, batch, strict=True)]
-        _check_finite(batch, interface)
         is_empty = False
         yield [np.resize(array, (fixed, *array.shape[1:])) for array in batch] if fixed else batch
     if is_empty:
@@ -166,10 +165,6 @@ def _regrouped(chunks: Iterable[Batch], size: int) -> Iterator[Batch]:
             yield [np.concatenate(parts) for parts in zip(*waiting, strict=True)]
 
 
-def _check_finite(batch: Batch, interface: Interface) -> None:
-    for spec, array in zip(interface.inputs, batch, strict=True):
-        if array.dtype.kind == "f" and not np.isfinite(array).all():
-            raise KQuantError(
-                f"The data for input {spec.name!r} holds NaN or infinity. "
-                "Drop or repair those samples."
-            )
+def first_samples(stream: Iterable[Batch], count: int, interface: Interface) -> Batch:
+    """Up to `count` samples of one shape, or a whole batch if the model fixes its size."""
+    return next(_regrouped(stream, interface.inputs[0].shape[0] or count))

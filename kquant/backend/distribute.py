@@ -49,3 +49,8 @@ def outside_strategy(make: Callable[[], T]) -> T:
     """Make something whose variables are not mirrored. A strategy's scope ends at its thread."""
     with ThreadPoolExecutor(1) as pool:
         return pool.submit(make).result() if tf.distribute.has_strategy() else make()
+
+
+def per_replica(loss: tf.Tensor) -> tf.Tensor:
+    """A replica's share of a loss, since the optimizer adds the replicas' gradients."""
+    return loss / tf.distribute.get_strategy().num_replicas_in_sync

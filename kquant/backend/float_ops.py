@@ -39,7 +39,7 @@ def _evaluate(op: Any, inputs: Sequence[tf.Tensor]) -> tf.Tensor:
         case ops.Activation():
             return ACTIVATIONS[op.name](x)
         case ops.Affine():
-            return tf.cast(x, tf.float32) * op.scale + op.offset
+            return affine(x, op.scale, op.offset)
         case ops.Add():
             return x + inputs[1]
         case ops.Multiply():
@@ -76,6 +76,12 @@ def _evaluate(op: Any, inputs: Sequence[tf.Tensor]) -> tf.Tensor:
         case ops.Identity():
             return x
     raise TypeError(f"{op} has no float form")
+
+
+def affine(x: tf.Tensor, scale: Any, offset: Any) -> tf.Tensor:
+    # Grappler would take a vector of one element for the bias of a layer before it, and fail.
+    scale, offset = (factor[0] if factor.shape == (1,) else factor for factor in (scale, offset))
+    return tf.cast(x, tf.float32) * scale + offset
 
 
 def _depth_to_space(x: tf.Tensor, rows: int, columns: int) -> tf.Tensor:

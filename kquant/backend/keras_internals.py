@@ -4,7 +4,7 @@
 Unrolling a block needs the calls between any tensors, masks included.
 """
 
-from collections import Counter
+import posixpath
 from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,9 +12,10 @@ from typing import Any
 
 import keras
 from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
+from keras.src.backend.common.variables import AutocastScope as autocast_to
 from keras.src.models import Functional
 
-__all__ = ["Functional", "get_keras_mask", "set_keras_mask"]
+__all__ = ["Functional", "autocast_to", "get_keras_mask", "set_keras_mask"]
 
 ATTENTION_METHODS = {"_compute_attention_mask": "mask", "_compute_attention": "attention"}
 """All that MultiHeadAttention does apart from its projections, and what to call each part."""
@@ -77,6 +78,11 @@ def _recorded(node: Any) -> RecordedCall:
     )
 
 
+def own_calls(model: Functional) -> list[RecordedCall]:
+    """The calls that a Functional model was built from."""
+    return [_recorded(node) for nodes in model._nodes_by_depth.values() for node in nodes]
+
+
 def mask_of(tensor: keras.KerasTensor) -> keras.KerasTensor | None:
     mask = get_keras_mask(tensor)
     return mask if isinstance(mask, keras.KerasTensor) else None
@@ -98,31 +104,12 @@ def output_names(model: keras.Model) -> list[str]:
     return list(getattr(getattr(model, "_functional", model), "output_names", None) or ())
 
 
-def sublayer_keys(block: keras.Layer) -> dict[int, str]:
-    """What Keras's weight files call each direct sublayer, by `id`.
-
-    That is its attribute, or else its class and its place among the others of that class.
-    Unlike an automatic name, such as "dense_7", it is the same each time a model is built.
-    """
-    counts, keys = Counter[str](), {}
-    for layer in block._flatten_layers(include_self=False, recursive=False):
-        keys[id(layer)] = numbered(type(layer).__name__, counts)
-    for name, value in vars(block).items():
-        if id(value) in keys:
-            keys[id(value)] = name.lstrip("_")
-    return keys
-
-
-def numbered(key: str, counts: Counter[str]) -> str:
-    """`key` the first time, and then "key#1", "key#2" and so on."""
-    counts[key] += 1
-    return key if counts[key] == 1 else f"{key}#{counts[key] - 1}"
-
-
 class SavesOwnLayers(Functional):
     """A Functional model that stores its layers' variables itself, in `save_own_variables`.
 
-    Keras would file each layer under its class name and position. It finds them through `dir`.
+    Keras would file each layer under its class name and position. It visits `layers` if the model's
+    `_obj_type` is "Functional", and then whatever `dir` lists. So this model hides them from both,
+    except for one visit to stand-ins when a file has them there.
     """
 
     def __dir__(self) -> list[str]:
@@ -151,8 +138,8 @@ def own_metrics(model: keras.Model) -> list[keras.Metric]:
 
 
 @contextmanager
-def overriding(layer: keras.Layer, **methods: Callable[..., Any]) -> Iterator[None]:
-    """Replace methods on one layer for a while, unseen by Keras's attribute tracking."""
+def overriding(layer: keras.Layer, **methods: Any) -> Iterator[None]:
+    """Replace methods or attributes of one layer for a while, unseen by Keras's tracking."""
     earlier = {name: vars(layer)[name] for name in methods if name in vars(layer)}
     vars(layer).update(methods)
     try:
@@ -166,3 +153,8 @@ def overriding(layer: keras.Layer, **methods: Callable[..., Any]) -> Iterator[No
 def input_name(tensor: keras.KerasTensor) -> str:
     """The name of a `keras.Input`. Its tensor has that name only if the user chose it."""
     return tensor._keras_history.operation.name
+
+
+def has_group(store: Any, path: str) -> bool:
+    """From `load_own_variables`: whether the file has `path` within the object being loaded."""
+    return store.has_path(posixpath.join(store._h5_entry_path, path))

@@ -2,14 +2,19 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from kquant.backend.calls import Call
+from kquant.backend.inference import infer
+from kquant.backend.inspection import Behaviour, behaviours
 from kquant.core import Graph, Interface, Node
 from kquant.core.config import Origin
+from kquant.core.cost import multiply_accumulates
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,6 +27,7 @@ class Trace:
         calls: How each node runs in float.
         origins: For each node in turn, the layers that it came from.
         results: For each layer, by `id`, the tensors of its first call.
+        keys: Of the calls that were recognized or opened, outermost first.
     """
 
     model: keras.Model
@@ -30,6 +36,32 @@ class Trace:
     calls: Mapping[Node, Call]
     origins: Sequence[Origin]
     results: Mapping[int, tuple[str, ...]]
+    keys: Sequence[str]
+
+    @cached_property
+    def behaviours(self) -> dict[Node, Behaviour]:
+        """Empty if no float fallback could hold a product or a state."""
+        is_plain = all(getattr(node.op, "is_plain", True) for node in self.graph.nodes)
+        return {} if is_plain else behaviours(self.graph, self.calls)
+
+    @cached_property
+    def unrepeatable(self) -> set[str]:
+        """The tensors that depend on unseeded random numbers, so that no two runs agree."""
+        tensors: set[str] = set()
+        for node in self.graph.nodes:
+            found = self.behaviours.get(node)
+            if (found and found.is_unseeded) or not tensors.isdisjoint(node.inputs):
+                tensors.update(node.outputs)
+        return tensors
+
+    def work(self, node: Node) -> int:
+        """Multiply-accumulates for one sample."""
+        found = self.behaviours.get(node)
+        return found.work if found else multiply_accumulates(self.graph, node)
+
+    def reference(self, inputs: Sequence[Any]) -> list[np.ndarray]:
+        """The outputs of the model itself, which owe nothing to the trace."""
+        return infer(self.model, self.interface, inputs)
 
     def run(
         self,

@@ -1,15 +1,15 @@
 """Post-training quantization: ranges, rounding and corrections from sample data."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import numpy as np
 
-from kquant.backend.data import Batch, batches
+from kquant.backend.data import Batch, first_samples
 from kquant.backend.distribute import outside_strategy
 from kquant.calibration.search import choose_and_apply
-from kquant.calibration.statistics import Statistics, batch_size
+from kquant.calibration.statistics import Statistics
+from kquant.core.cost import check_size
 from kquant.core.terminal import progress
 from kquant.layers.quantizers.activations import ASSUMED
 from kquant.layers.simulation import Simulation
@@ -18,14 +18,12 @@ _HOLD_EVERY, _MOST_HELD = 4, 4
 """Every fourth batch, up to four, is held back for judging recipes on data they never saw."""
 
 
-def calibrate(simulation: Simulation, data: Any, steps: int | None = None) -> None:
+def calibrate(simulation: Simulation, stream: Iterable[Batch]) -> None:
     """Set the ranges from data. On any failure, the simulation stays as it was."""
     with _undone_on_failure(simulation), progress() as bars:
-        simulation.keep_in_float(())
         statistics = outside_strategy(lambda: Statistics(simulation))
         held: list[Batch] = []
         first: list[Batch] = []
-        stream = batches(data, simulation.interface, batch_size(simulation.graph), steps)
         for count, batch in enumerate(bars.track(stream, description="Reading samples"), 1):
             if count % _HOLD_EVERY == 0 and len(held) < _MOST_HELD:
                 held.append(batch)
@@ -34,6 +32,8 @@ def calibrate(simulation: Simulation, data: Any, steps: int | None = None) -> No
             if count < _HOLD_EVERY:
                 first.append(batch)
         choose_and_apply(simulation, statistics, held, first, bars)
+    kept = first_samples([*held, *first], check_size(simulation.graph), simulation.interface)
+    simulation.samples = lambda: kept
 
 
 def assume_range(simulation: Simulation, low: float, high: float) -> None:

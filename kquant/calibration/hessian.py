@@ -8,6 +8,9 @@ from kquant.core import ops
 LARGEST_BLOCK = 1200
 """A kernel with more inputs is treated as independent blocks, which bounds time and memory."""
 
+_MOST_PRODUCTS = 1 << 24
+"""For one layer. A very wide one gets smaller blocks, down to a single channel each."""
+
 
 class Hessian:
     """Streaming sums, kept by block: a conv group, or a run of input channels within one.
@@ -19,7 +22,8 @@ class Hessian:
         self.linear = linear
         inputs = linear.kernel_shape[-2]
         self.taps = linear.fan_in // inputs
-        self.splits = min(-(-linear.fan_in // LARGEST_BLOCK), inputs)
+        block = min(LARGEST_BLOCK, max(_MOST_PRODUCTS // (linear.fan_in * linear.groups), 1))
+        self.splits = min(-(-linear.fan_in // block), inputs)
         self.width = -(-inputs // self.splits)
         blocks, size = linear.groups * self.splits, self.taps * self.width
         self.count = tf.Variable(0.0)
@@ -45,6 +49,10 @@ class Hessian:
         self.count.assign_add(tf.cast(tf.shape(blocks)[1], tf.float32))
         self.sums.assign_add(tf.reduce_sum(blocks, 1, keepdims=True))
         self.products.assign_add(tf.matmul(blocks, blocks, transpose_a=True))
+
+    def is_finite(self) -> bool:
+        """False if the input held infinity, or values too large to square."""
+        return bool(tf.reduce_all(tf.math.is_finite(tf.linalg.diag_part(self.products))))
 
     def mean(self) -> np.ndarray:
         """(blocks, 1, size)"""

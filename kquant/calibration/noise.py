@@ -6,7 +6,7 @@ import tensorflow as tf
 
 from kquant.backend.data import Batch
 from kquant.calibration.statistics import on_batches
-from kquant.core.metrics import SqnrAccumulator, mean_ratio, to_decibels
+from kquant.core.metrics import OutputError, to_decibels, worst_ratio
 from kquant.layers.simulation import Simulation
 
 
@@ -15,23 +15,25 @@ class NoiseMeter:
 
     def __init__(self, simulation: Simulation, batches: Sequence[Batch]) -> None:
         self._simulation, self._batches = simulation, batches
+        outputs = (y for y in simulation.graph.outputs if y not in simulation.trace.unrepeatable)
+        self._tensors = tuple(dict.fromkeys((*simulation.scored, *outputs)))
         self._expected = [self._in_float(batch) for batch in batches]
         self._simulate = on_batches(simulation, self._simulated, is_reused=len(batches) > 1)
 
     def _in_float(self, batch: Batch) -> dict[str, tf.Tensor]:
         found: dict[str, tf.Tensor] = {}
-        scored = self._simulation.scored
-        self._simulation.trace.run(list(map(tf.constant, batch)), scored, found.__setitem__)
+        self._simulation.trace.run(list(map(tf.constant, batch)), self._tensors, found.__setitem__)
         return found
 
     def _simulated(self, inputs: list[tf.Tensor]) -> dict[str, tf.Tensor]:
-        scored = self._simulation.scored
-        return dict(zip(scored, self._simulation.predict(inputs, scored), strict=True))
+        results = self._simulation.predict(inputs, self._tensors)
+        return dict(zip(self._tensors, results, strict=False))
 
-    def sqnr(self) -> float:
-        """In dB, with the outputs weighted equally whatever their sizes."""
-        accumulators = {tensor: SqnrAccumulator() for tensor in self._simulation.scored}
+    def measure(self) -> tuple[float, float]:
+        """In dB: the worst of the scored tensors, and the worst of those and the outputs."""
+        errors = {tensor: OutputError() for tensor in self._tensors}
         for batch, expected in zip(self._batches, self._expected, strict=True):
             for tensor, actual in self._simulate(batch).items():
-                accumulators[tensor].add(expected[tensor], actual)
-        return to_decibels(mean_ratio(accumulators.values()))
+                errors[tensor].add(expected[tensor].numpy(), actual.numpy())
+        scored = worst_ratio(errors[tensor] for tensor in self._simulation.scored)
+        return to_decibels(scored), to_decibels(worst_ratio(errors.values()))

@@ -28,9 +28,11 @@ class Recipe:
     bias_correction: bool = False
 
     def apply(self, simulation: Simulation, statistics: Statistics) -> None:
+        simulation.keep_in_float(statistics.unbounded)
         self._set_ranges(simulation, statistics)
         for group in simulation.groups:
-            self._set_weights(group, statistics.hessians.get(group))
+            hessian = statistics.hessians.get(group)
+            self._set_weights(group, hessian if hessian and hessian.is_finite() else None)
 
     def _set_ranges(self, simulation: Simulation, statistics: Statistics) -> None:
         quantizers = {t: q for t, q in simulation.quantizers.items() if t in statistics.ranges}
@@ -48,6 +50,8 @@ class Recipe:
         if self.calibrator == "minmax":
             return
         for tensor, histogram in statistics.histograms.items():
+            if tensor in statistics.unbounded:
+                continue
             quantizer = quantizers[tensor]
             extremes = bounded(quantizer.spec, statistics.ranges[tensor]).numpy()
             factor = shrink_factor(

@@ -7,6 +7,7 @@ from dataclasses import replace
 from rich.progress import Progress
 
 from kquant.backend.data import Batch
+from kquant.calibration.mending import mend
 from kquant.calibration.noise import NoiseMeter
 from kquant.calibration.recipe import Recipe
 from kquant.calibration.sensitivity import sensitivities
@@ -27,7 +28,7 @@ def choose_and_apply(
     seen: Sequence[Batch],
     bars: Progress,
 ) -> None:
-    """Calibrate by the best recipe, and record its SQNR.
+    """Calibrate by the best recipe, mend what that leaves collapsed, and record its SQNR.
 
     Args:
         statistics: Of all the data but `held`.
@@ -42,13 +43,13 @@ def choose_and_apply(
     if config.channel_scales or config.calibrator in ("auto", "mse"):
         statistics.sensitivities = sensitivities(simulation, seen[:2])
 
-    def best(recipes: Sequence[Recipe], margin: float, task: str) -> tuple[Recipe, float]:
-        winner, lead = recipes[0], -math.inf
+    def best(recipes: Sequence[Recipe], margin: float, task: str) -> tuple[Recipe, float, float]:
+        winner = (recipes[0], -math.inf, -math.inf)
         for recipe in bars.track(recipes, description=task):
             recipe.apply(simulation, statistics)
-            if (score := meter.sqnr()) > lead + margin:
-                winner, lead = recipe, score
-        return winner, lead
+            if (scores := meter.measure())[0] > winner[1] + margin:
+                winner = (recipe, *scores)
+        return winner
 
     chosen = candidates[0]
     if held and len(candidates) > 1:
@@ -56,9 +57,11 @@ def choose_and_apply(
     for batch in held:
         statistics.observe(batch)
     full = replace(chosen, compensated_rounding=config.compensated_rounding)
-    winner, sqnr = best(list(dict.fromkeys((plain, full))), 0.0, "Rounding weights")
+    winner, sqnr, worst = best(list(dict.fromkeys((plain, full))), 0.0, "Rounding weights")
     if winner != full:  # The last one tried is still in place.
         winner.apply(simulation, statistics)
+    if mend(simulation, worst, lambda: meter.measure()[1]):
+        sqnr = meter.measure()[0]
     simulation.record.sqnr.assign(sqnr)
 
 

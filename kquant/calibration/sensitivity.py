@@ -25,7 +25,7 @@ def sensitivities(simulation: Simulation, batches: Sequence[Batch]) -> dict[str,
         outputs = [values[t] for t in simulation.scored if values[t].dtype == tf.float32]
         outputs = [tf.where(tf.math.is_finite(y), y, 0.0) for y in outputs]  # Masked logits.
         directions = [
-            tf.random.stateless_normal(tf.shape(y), (index, 0)) / (tf.norm(y) + 1e-20)
+            tf.random.stateless_normal(tf.shape(y), (index, 0)) / _channel_norms(y)
             for index, y in enumerate(outputs)
         ]
         try:
@@ -43,6 +43,19 @@ def sensitivities(simulation: Simulation, batches: Sequence[Batch]) -> dict[str,
         t: np.sum([result[t] for result in results], 0, np.float64) for t in results[0]
     }
     return {tensor: total for tensor, total in totals.items() if np.isfinite(total).all()}
+
+
+def _channel_norms(y: tf.Tensor) -> tf.Tensor:
+    """Weighs each output channel by its variance, as `OutputError` does."""
+    rows = tf.reshape(y, (-1, tf.shape(y)[-1] if y.shape.rank > 1 else 1))
+    variance = tf.math.reduce_variance(rows, 0) + 1e-12 * tf.reduce_mean(rows**2, 0)
+    count = tf.size(variance)
+    usual = tf.sort(variance)[count // 2]
+    # A few samples say little about one channel, so only a far-off one is set apart.
+    is_apart = (variance > 100 * usual) | (
+        (variance < usual / 100) & (variance > 0) & (count <= 64)
+    )
+    return tf.sqrt(tf.where(is_apart, variance, usual) * tf.cast(tf.size(y), tf.float32)) + 1e-20
 
 
 def _power(gradient: tf.Tensor, x: tf.Tensor, channels: int) -> tf.Tensor:

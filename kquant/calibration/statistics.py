@@ -10,23 +10,21 @@ import tensorflow as tf
 from kquant.backend.data import Batch
 from kquant.calibration.hessian import Hessian, sample_patches
 from kquant.calibration.histogram import Histogram
-from kquant.core import Graph, KQuantError, QuantizerSpec
-from kquant.core.cost import elements, positions
+from kquant.core import KQuantError, QuantizerSpec
+from kquant.core.cost import positions
 from kquant.layers.group import QuantizedGroup
 from kquant.layers.quantizers import ranges
 from kquant.layers.simulation import Simulation
 
-_BATCH_ELEMENTS = 1 << 23
-"""The most elements in a batch's largest tensor."""
+_LARGEST = 1e30
+"""A larger value stands for infinity."""
+
+_HISTOGRAM_CHANNELS = 1 << 14
+"""A wider tensor is never clipped, since a histogram takes a kilobyte for each channel."""
 
 _HISTOGRAM_VALUES = 1 << 17
 _PATCHES = 1024
 """Sampled from each batch, for each tensor and each kernel."""
-
-
-def batch_size(graph: Graph) -> int:
-    largest = max(elements(tensor.shape) for tensor in graph.tensors.values())
-    return min(1 << max((_BATCH_ELEMENTS // largest).bit_length() - 1, 0), 32)
 
 
 def on_batches(
@@ -53,6 +51,7 @@ class Statistics:
 
     Attributes:
         ranges: The exact lows and highs of each quantizer, by tensor.
+        unbounded: The tensors that hold infinity, as after a mask, and so must stay in float.
         histograms: Of the quantizers that a calibrator may clip.
         sensitivities: See `kquant.calibration.sensitivity`; filled in by the search.
         hessians: Of each group's input, if rounding or bias correction will use them.
@@ -62,11 +61,12 @@ class Statistics:
         self._simulation, config = simulation, simulation.config
         self._quantizers = {t: q for t, q in simulation.quantizers.items() if not q.spec.pixels}
         self.ranges: dict[str, np.ndarray] = {}
+        self.unbounded: set[str] = set()
         self.sensitivities: dict[str, np.ndarray] = {}
         self.histograms = {
             tensor: Histogram(quantizer.channels)
             for tensor, quantizer in self._quantizers.items()
-            if _may_clip(simulation, quantizer.spec)
+            if _may_clip(simulation, quantizer.spec) and quantizer.channels <= _HISTOGRAM_CHANNELS
         }
         self.hessians: dict[QuantizedGroup, Hessian] = {
             group: Hessian(group.linear.op)
@@ -78,27 +78,42 @@ class Statistics:
         self._measure = on_batches(simulation, self._measured)
         for watch in simulation.input_ranges:
             watch.seen_shape.assign(np.zeros(watch.seen_shape.shape))
+            watch.is_trained.assign(0.0)
 
     def observe(self, batch: Batch) -> None:
-        extremes, samples = self._measure(batch)
+        extremes, samples, is_broken = self._measure(batch)
         for watch, x in zip(self._simulation.input_ranges, batch, strict=True):
             watch.note(tf.constant(x))
-        for tensor, quantizer in self._quantizers.items():
-            seen = extremes[tensor].numpy()
-            if not np.isfinite(seen).all():
-                layer = quantizer.name.removesuffix("_quantizer")
-                raise KQuantError(
-                    f"The float model gives NaN or infinity at {layer!r}. "
-                    "Check its weights, and that the data is preprocessed as in training."
-                )
-            old = self.ranges.get(tensor, seen)
-            self.ranges[tensor] = np.stack(
-                [np.minimum(old[0], seen[0]), np.maximum(old[1], seen[1])]
-            )
+        seen = {tensor: extremes[tensor].numpy() for tensor in self._quantizers}
+        self._check(batch, seen, bool(is_broken))
+        for tensor, new in seen.items():
+            if np.abs(new).max() > _LARGEST:
+                self.unbounded.add(tensor)
+                new = np.where(np.abs(new) > _LARGEST, 0, new)
+            old = self.ranges.get(tensor, new)
+            self.ranges[tensor] = np.stack([np.minimum(old[0], new[0]), np.maximum(old[1], new[1])])
         for tensor, histogram in self.histograms.items():
             histogram.add(samples[tensor].numpy()[:, 0])
 
-    def _measured(self, inputs: list[tf.Tensor]) -> tuple[dict[str, tf.Tensor], ...]:
+    def _check(self, batch: Batch, seen: dict[str, np.ndarray], is_broken: bool) -> None:
+        """NaN is fine until it is quantized, and infinity until it breaks an output."""
+        odd = [tensor for tensor, ends in seen.items() if not np.isfinite(ends).all()]
+        if not (is_broken or any(np.isnan(seen[tensor]).any() for tensor in odd)):
+            return
+        for spec, x in zip(self._simulation.interface.inputs, batch, strict=True):
+            if x.dtype.kind == "f" and not np.isfinite(x).all():
+                raise KQuantError(
+                    f"The data for input {spec.name!r} holds NaN or infinity, and the model does "
+                    "not replace it. Drop or repair those samples."
+                )
+        if odd:
+            layer = self._quantizers[odd[0]].name.removesuffix("_quantizer")
+            raise KQuantError(
+                f"The float model gives NaN or infinity at {layer!r}. "
+                "Check its weights, and that the data is preprocessed as in training."
+            )
+
+    def _measured(self, inputs: list[tf.Tensor]) -> tuple[Any, ...]:
         extremes, samples = {}, {}
         seed = self._batches.assign_add(1)
         readers = defaultdict(list)
@@ -114,5 +129,6 @@ class Statistics:
             for hessian in readers.get(tensor, ()):
                 hessian.add(x, _PATCHES, seed)
 
-        self._simulation.trace.run(inputs, {*self._quantizers, *readers}, watch)
-        return extremes, samples
+        outputs = self._simulation.trace.run(inputs, {*self._quantizers, *readers}, watch)
+        broken = [tf.reduce_any(~(y < np.inf)) for y in outputs if y.dtype.is_floating]
+        return extremes, samples, tf.reduce_any(tf.cast(broken, tf.bool))

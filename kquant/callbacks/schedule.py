@@ -5,9 +5,9 @@ from typing import Any
 
 import keras
 
-from kquant.calibration import calibrate
 from kquant.core import KQuantError
 from kquant.layers.quantizers.activations import MEASURED
+from kquant.model.api import calibrate
 from kquant.model.model import require_quantized
 
 
@@ -29,7 +29,7 @@ class Calibration(QuantizedCallback):
 
     def on_train_begin(self, logs: Any = None) -> None:
         if self.model.simulation.calibration_state != MEASURED:
-            calibrate(self.model.simulation, self.data, self.steps)
+            calibrate(self.model, self.data, steps=self.steps)
 
 
 class _Freeze(QuantizedCallback):

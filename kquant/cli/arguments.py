@@ -99,7 +99,7 @@ def _add_data_flags(command: ArgumentParser, samples: int) -> None:
     presets = "raw: 0 to 255; unit: 0 to 1; tf: -1 to 1; torch, caffe: their ImageNet statistics"
     add("--preprocess", choices=PRESETS, help=presets)
     each = "one value, or one for each channel"
-    add("--mean", type=_number, nargs="+", metavar="M", help=f"subtracted from 0 to 255; {each}")
+    add("--mean", type=_number, nargs="+", metavar="M", help=f"subtracted from the pixels; {each}")
     add("--std", type=_number, nargs="+", metavar="S", help=f"then divided by; {each}")
     add("--bgr", action="store_true", help="reverse the channels, before --mean")
     fits = "stretch images to size, or crop their centres (default: stretch)"

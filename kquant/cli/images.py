@@ -60,7 +60,7 @@ def image_shape(spec: TensorSpec, size: list[int] | None) -> tuple[int, int, int
 
 
 def read_image(path: Path, shape: tuple[int, int, int], crop: bool) -> np.ndarray:
-    """Upright uint8 pixels of that shape."""
+    """Upright pixels of that shape: uint16 if the file has 16 bits, and else uint8."""
     try:
         with Image.open(path, formats=_FORMATS) as stored:
             image = ImageOps.exif_transpose(stored)
@@ -70,13 +70,15 @@ def read_image(path: Path, shape: tuple[int, int, int], crop: bool) -> np.ndarra
         ) from error
     # Pillow opens some 16-bit files as "I", though only a TIFF can hold 32 bits.
     is_16_bit = image.mode.startswith("I;16") or (image.mode == "I" and stored.format != "TIFF")
-    if is_16_bit:  # Converting would clip these to 255.
-        image = Image.fromarray(np.rint(np.asarray(image) / 257).astype(np.uint8))
-    if image.mode in ("I", "F"):
+    if image.mode in ("I", "F") and not is_16_bit:
         raise KQuantError(
             f"{str(path)!r} has 32-bit pixels, whose range is unknown. Pass them as a .npy file."
         )
-    image, size = image.convert(_MODES[shape[2]]), (shape[1], shape[0])
+    image, size = image.convert("F" if is_16_bit else _MODES[shape[2]]), (shape[1], shape[0])
     method = Image.Resampling.BILINEAR
     image = ImageOps.fit(image, size, method) if crop else image.resize(size, method)
-    return np.asarray(image).reshape(shape)
+    if not is_16_bit:
+        return np.asarray(image).reshape(shape)
+    pixels = np.repeat(np.rint(np.asarray(image)).astype(np.uint16)[..., None], shape[2], -1)
+    pixels[..., 3:] = np.iinfo(np.uint16).max  # Opaque.
+    return pixels

@@ -23,12 +23,12 @@ def read_samples(path: Path, interface: Interface, arguments: Namespace) -> Any:
             f"prepared arrays named {[spec.name for spec in specs]}."
         )
     if path.is_dir():
-        if preprocess is None and specs[0].dtype != "uint8":
+        if preprocess is None and specs[0].dtype not in ("uint8", "uint16"):
             raise KQuantError(
                 "State how the model wants its pixels, since a wrong guess ruins the ranges: "
                 f"pass --preprocess with one of {', '.join(PRESETS)}, or --mean and --std."
             )
-        arrays = [_images(path, specs[0], arguments)]
+        arrays = [_images(path, specs[0], preprocess, arguments)]
     else:
         arrays = _arrays(path, specs, arguments)
     inputs = [preprocess(array) if preprocess else array for array in arrays]
@@ -40,12 +40,30 @@ def _spread(count: int, most: int) -> np.ndarray:
     return np.linspace(0, count, min(count, most), endpoint=False).astype(int)
 
 
-def _images(folder: Path, spec: TensorSpec, arguments: Namespace) -> np.ndarray:
+def _images(
+    folder: Path, spec: TensorSpec, preprocess: Preprocessing | None, arguments: Namespace
+) -> np.ndarray:
     files, shape = image_files(folder), image_shape(spec, arguments.size)
     with progress() as bars:
         chosen = bars.track(_spread(len(files), arguments.samples), description="Reading images")
-        images = np.stack([read_image(files[i], shape, arguments.resize == "crop") for i in chosen])
+        read = [read_image(files[i], shape, arguments.resize == "crop") for i in chosen]
+    is_deep = spec.dtype == "uint16" or (
+        preprocess is not None and max(*preprocess.mean, *preprocess.std) > 255
+    )
+    images = np.stack(read if is_deep else _in_8_bits(read))
     return images if len(spec.shape) == 4 else images[..., 0]
+
+
+def _in_8_bits(images: list[np.ndarray]) -> list[np.ndarray]:
+    brightest = max(
+        (image[..., :3].max() for image in images if image.dtype == np.uint16), default=None
+    )
+    if brightest is not None and brightest < 1 << 14:
+        raise KQuantError(
+            f"The images have 16 bits and reach only {brightest}, so their range is unknown. State "
+            "it with a --std above 255, such as 4095 for 12 bits, or pass a .npy file."
+        )
+    return [np.rint(x / 257).astype(np.uint8) if x.dtype == np.uint16 else x for x in images]
 
 
 def _arrays(path: Path, specs: tuple[TensorSpec, ...], arguments: Namespace) -> list[np.ndarray]:

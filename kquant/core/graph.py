@@ -19,6 +19,7 @@ class Tensor:
         qparams: Set when the tensor is quantized.
         observed: What would fit this float tensor, for runtimes that can only write it in int8.
         usual_shape: For an input of unknown size, the size that calibration or training saw.
+        is_exact: This float tensor must be computed in float, even if it is quantized next.
     """
 
     shape: Shape
@@ -26,6 +27,7 @@ class Tensor:
     qparams: QParams | None = None
     observed: QParams | None = None
     usual_shape: Shape | None = None
+    is_exact: bool = False
 
     @property
     def channels(self) -> int:
@@ -40,9 +42,8 @@ class Tensor:
     def packed(self, lengths: Sequence[int | None], pixels: int = 1) -> "Tensor":
         """With other spatial lengths, and the channels of `pixels` pixels side by side."""
         qparams, observed = (each and each.tiled(pixels) for each in (self.qparams, self.observed))
-        return Tensor(
-            (self.shape[0], *lengths, self.channels * pixels), self.dtype, qparams, observed
-        )
+        shape = (self.shape[0], *lengths, self.channels * pixels)
+        return replace(self, shape=shape, qparams=qparams, observed=observed)
 
 
 @dataclass(frozen=True, eq=False)

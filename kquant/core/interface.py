@@ -79,12 +79,17 @@ class TensorSpec:
 
 @dataclass(frozen=True)
 class Interface:
-    """Tensor specs in flat order, and the dicts, lists and tuples that hold their positions."""
+    """Tensor specs in flat order, and the dicts, lists and tuples that hold their positions.
+
+    Attributes:
+        nan_inputs: The inputs whose NaNs the file would turn into ordinary numbers.
+    """
 
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]
     input_nest: Any
     output_nest: Any
+    nan_inputs: tuple[int, ...] = ()
 
     def flatten_inputs(self, values: Any, is_sample: bool = False) -> list[np.ndarray]:
         """One array for each input, from the model's own nest or a dict by input name."""
@@ -131,7 +136,7 @@ class Interface:
             for side in ("inputs", "outputs")
         )
         nests = _decode(stored["input_nest"]), _decode(stored["output_nest"])
-        return Interface(inputs, outputs, *nests)
+        return Interface(inputs, outputs, *nests, tuple(stored.get("nan_inputs", ())))
 
 
 def pack(nest: Any, values: Sequence[Any]) -> Any:

@@ -218,9 +218,13 @@ class Reshape(Move):
 
     @staticmethod
     def between(x: Shape, y: Shape, stays_float: bool = False) -> "Reshape":
-        """All but the last unknown length of `y` are the unknown lengths of `x`, in order."""
+        """The unknown lengths of `y` are those of `x`, in order; the last may be what is left."""
         copied = [Length(axis) for axis, length in enumerate(x) if length is None]
-        unknown: Iterator[int | Length] = iter([*copied[: max(y.count(None) - 1, 0)], -1])
+        is_same = len(copied) == y.count(None) > 1 and math.prod(filter(None, x)) == math.prod(
+            filter(None, y)
+        )
+        count = len(copied) if is_same else max(y.count(None) - 1, 0)
+        unknown: Iterator[int | Length] = iter([*copied[:count], -1])
         return Reshape(tuple(next(unknown) if n is None else n for n in y), stays_float)
 
     @property
@@ -303,9 +307,11 @@ class FloatFallback:
     """Anything else. It runs in float, and `reason` tells the user why.
 
     Attributes:
-        kind: What other stages need to know: "softmax", "split", or "block" for one left whole.
+        kind: What other stages need to know: "softmax", "split", "block" for one left whole,
+            or "select" for one that can replace a NaN.
         is_light: Bound by memory traffic, so it is worth compiling with its neighbours.
-        work: Multiply-accumulates for each position of its output.
+        is_plain: A stock function with no product of matrices, no state and no randomness.
+        weight_count: The size of its kernels, each of which is used once a position.
         function: In the integer graph: TensorFlow ops with the weights frozen in, which take
             one argument for each input and return a list of outputs.
         has_weights: Whether `function` holds any.
@@ -313,9 +319,10 @@ class FloatFallback:
     """
 
     reason: str
-    kind: Literal["softmax", "split", "block"] | None = None
+    kind: Literal["softmax", "split", "block", "select"] | None = None
     is_light: bool = False
-    work: int = 0
+    is_plain: bool = False
+    weight_count: int = 0
     function: Callable[..., list[Any]] | None = None
     has_weights: bool = False
     resources: tuple[Any, ...] = ()

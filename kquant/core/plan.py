@@ -3,6 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from kquant.core import ops
+from kquant.core.graph import Graph
+
 Role = Literal["stored", "shared", "observed"]
 
 ZeroPoint = Literal["channel", "tensor", "middle"]
@@ -68,3 +71,20 @@ class Plan:
 
     steps: tuple[Step, ...]
     quantizers: tuple[QuantizerSpec, ...]
+
+
+def exposed_tensors(graph: Graph) -> set[str]:
+    """The outputs, and the tensors whose rounding or clipping would show in one as it is."""
+    exposed = set(graph.outputs)
+    for node in reversed(graph.nodes):
+        if isinstance(node.op, ops.Linear) or exposed.isdisjoint(node.outputs):
+            continue
+        hands_on = len(node.inputs) == 1 or isinstance(node.op, ops.Concat)
+        for tensor in node.inputs:
+            readers = graph.readers(tensor)
+            is_final = all(
+                r.output in exposed and not isinstance(r.op, ops.Linear) for r in readers
+            )
+            if is_final or (hands_on and not isinstance(node.op, ops.GlobalMean)):
+                exposed.add(tensor)
+    return exposed

@@ -7,6 +7,9 @@ import numpy as np
 
 from kquant.core.graph import Shape
 
+TRIAL_LENGTHS = (32, 8, 128)
+"""Tried in turn for unknown heights, widths and lengths, until a model accepts one."""
+
 
 def made_up(
     shape: Shape,

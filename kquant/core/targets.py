@@ -9,7 +9,7 @@ class Target:
 
     Attributes:
         fuses_add: A conv adds its residual before it rounds, not after.
-        has_float_outputs: A conv or matmul can hand float readers an unrounded result.
+        has_float_outputs: A conv hands float readers an unrounded result.
         weighs_cost: Layers too small to repay their conversions stay in float.
     """
 

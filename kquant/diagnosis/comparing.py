@@ -8,10 +8,11 @@ import numpy as np
 import tensorflow as tf
 
 from kquant.backend.data import Batch, batches
-from kquant.calibration.statistics import batch_size
-from kquant.core import Interface, KQuantError, TensorSpec, first_line, pack
+from kquant.backend.inference import infer
+from kquant.core import Interface, KQuantError, TensorSpec, first_line
+from kquant.core.cost import batch_size
 from kquant.core.errors import check_count
-from kquant.core.metrics import SqnrAccumulator, mean_ratio, to_decibels
+from kquant.core.metrics import OutputError, to_decibels, worst_ratio
 from kquant.core.terminal import progress
 from kquant.diagnosis.layer_noise import LayerWatch
 from kquant.diagnosis.results import Comparison
@@ -108,7 +109,7 @@ def _first(
 class _OutputWatch:
     def __init__(self, model: keras.Model, interface: Interface) -> None:
         self._model, self._interface = model, interface
-        self._accumulators = [SqnrAccumulator() for _ in interface.outputs]
+        self._errors = [OutputError() for _ in interface.outputs]
         self._same, self._answers = np.zeros((2, len(interface.outputs)))
         self.samples = 0
 
@@ -124,40 +125,36 @@ class _OutputWatch:
         for index, (want, got) in enumerate(zip(expected, actual, strict=True)):
             spec = self._interface.outputs[index]
             if _is_real(spec):
-                self._accumulators[index].add(want, got)
+                self._errors[index].add(want, got)
             same = _same_answers(spec, want, got)
             self._same[index] += same.sum()
             self._answers[index] += same.size
 
     def _in_float(self, batch: Batch) -> list[np.ndarray]:
-        inputs = pack(self._interface.input_nest, list(map(tf.constant, batch)))
         try:
-            outputs = self._model(inputs, training=False)
+            return infer(self._model, self._interface, batch)
         except (ValueError, TypeError, tf.errors.OpError) as error:
             raise KQuantError(
                 f"The float model rejects the quantized model's inputs: {first_line(error)}. "
                 "Pass the model that was quantized."
             ) from error
-        return [np.asarray(y) for y in keras.tree.flatten(outputs) if y is not None]
 
     @property
     def sqnr(self) -> float | None:
-        pairs = zip(self._interface.outputs, self._accumulators, strict=True)
-        real = [accumulator for spec, accumulator in pairs if _is_real(spec)]
-        return to_decibels(mean_ratio(real)) if real else None
+        pairs = zip(self._interface.outputs, self._errors, strict=True)
+        real = [error for spec, error in pairs if _is_real(spec)]
+        return to_decibels(worst_ratio(real)) if real else None
 
     @property
     def rows(self) -> tuple[OutputNoise, ...]:
-        measures = self._accumulators, self._same, self._answers
+        measures = self._errors, self._same, self._answers
         return tuple(
             OutputNoise(
                 spec.name,
-                to_decibels(accumulator.ratio) if _is_real(spec) else None,
+                to_decibels(error.ratio) if _is_real(spec) else None,
                 float(same / answers) if answers else None,
             )
-            for spec, accumulator, same, answers in zip(
-                self._interface.outputs, *measures, strict=True
-            )
+            for spec, error, same, answers in zip(self._interface.outputs, *measures, strict=True)
         )
 
 

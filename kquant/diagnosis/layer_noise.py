@@ -7,7 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from kquant.backend.data import Batch
-from kquant.core.metrics import SqnrAccumulator, mean_ratio, to_decibels
+from kquant.core.metrics import OutputError, to_decibels, worst_ratio
 from kquant.diagnosis.rows import LayerNoise
 from kquant.diagnosis.sensitivity import work
 from kquant.exporting.summary import summarize
@@ -25,7 +25,7 @@ class LayerWatch:
         self._rounded = {t for t, q in simulation.quantizers.items() if q.spec.role != "observed"}
         group_outputs = {group.outputs[0] for group in simulation.groups}
         self._watched = {*self._rounded, *group_outputs, *simulation.scored}
-        self._accumulators: dict[str, SqnrAccumulator] = defaultdict(SqnrAccumulator)
+        self._errors: dict[str, OutputError] = defaultdict(OutputError)
         self._clipped: dict[str, float] = defaultdict(float)
         self._samples = 0
 
@@ -37,7 +37,7 @@ class LayerWatch:
 
         def note(tensor: str, value: tf.Tensor) -> None:
             if tensor in exact:
-                self._accumulators[tensor].add(exact.pop(tensor), value)
+                self._errors[tensor].add(exact.pop(tensor).numpy(), value.numpy())
 
         def run_step(layer: StepLayer, values: list[Any]) -> Sequence[Any]:
             results = layer(values)
@@ -57,9 +57,7 @@ class LayerWatch:
 
     @property
     def rounding_sqnr(self) -> float:
-        return to_decibels(
-            mean_ratio(self._accumulators[tensor] for tensor in self._simulation.scored)
-        )
+        return to_decibels(worst_ratio(self._errors[tensor] for tensor in self._simulation.scored))
 
     def rows(self, noise: dict[StepLayer, float]) -> tuple[LayerNoise, ...]:
         """Each input and step that is rounded, in running order. `noise` is each step's own."""
@@ -92,4 +90,4 @@ class LayerWatch:
 
     def _measured(self, tensor: str) -> tuple[float, float | None]:
         clipped = self._clipped[tensor] / self._samples if tensor in self._rounded else None
-        return to_decibels(self._accumulators[tensor].ratio), clipped
+        return to_decibels(self._errors[tensor].ratio), clipped

@@ -18,7 +18,7 @@ class Comparison:
     """Print it for tables, show it in a notebook, or `save` it.
 
     Attributes:
-        sqnr: In dB, end to end against the float model, with outputs weighted equally.
+        sqnr: In dB, end to end against the float model, of the worst output.
         rounding_sqnr: In dB, against the quantized model's own float weights and before any
             final softmax, as the layers' figures are. None for an export.
         layers: In running order.

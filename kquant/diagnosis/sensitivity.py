@@ -14,7 +14,7 @@ from kquant.backend.data import Batch
 from kquant.core import ops
 from kquant.core.cost import elements, multiply_accumulates
 from kquant.core.graph import execute
-from kquant.core.metrics import SqnrAccumulator, mean_ratio
+from kquant.core.metrics import OutputError, worst_ratio
 from kquant.core.terminal import progress
 from kquant.layers.group import QuantizedGroup
 from kquant.layers.simulation import Simulation
@@ -73,7 +73,7 @@ class Sensitivity:
     def measure(self, batches: Sequence[Batch]) -> dict[StepLayer, float]:
         """For each layer, the outputs' ratio of noise to signal when it alone is quantized."""
         scored = self._simulation.scored
-        accumulators: dict[tuple[StepLayer, str], SqnrAccumulator] = defaultdict(SqnrAccumulator)
+        errors: dict[tuple[StepLayer, str], OutputError] = defaultdict(OutputError)
         with progress() as bars, keras.StatelessScope():  # Keeps added losses off the layers.
             task = bars.add_task("Ranking layers", total=len(batches) * len(self.layers))
             for batch in batches:
@@ -86,10 +86,12 @@ class Sensitivity:
                         fork = {**values, **self._quantized(layer, values)}
                         actual = self._finished(fork, self._steps[index + 1 :])
                         for tensor in scored:
-                            accumulators[layer, tensor].add(expected[tensor], actual[tensor])
+                            errors[layer, tensor].add(
+                                expected[tensor].numpy(), actual[tensor].numpy()
+                            )
                         bars.advance(task)
                     values = self._finished(values, [layer], later=self._steps[index + 1 :])
-        return {layer: mean_ratio(accumulators[layer, t] for t in scored) for layer in self.layers}
+        return {layer: worst_ratio(errors[layer, t] for t in scored) for layer in self.layers}
 
     def _finished(
         self, values: Values, steps: Sequence[StepLayer], later: Sequence[StepLayer] = ()

@@ -2,35 +2,37 @@
 
 import math
 import warnings
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import tensorflow as tf
 
-from kquant.converters.freeze import freeze
-from kquant.converters.ir import resource_users
-from kquant.converters.passes import optimize
-from kquant.core import KQuantError, first_line
+from kquant.backend.data import Batch, batches, first_samples
+from kquant.core import KQuantError
+from kquant.core.cost import check_size
+from kquant.core.metrics import COLLAPSE
+from kquant.exporting.draft import Draft
 from kquant.exporting.report import ExportReport
 from kquant.exporting.staging import staged
-from kquant.exporting.summary import summarize
-from kquant.exporting.verification import verify
+from kquant.exporting.summary import Summary, summarize
+from kquant.exporting.verification import Check
 from kquant.layers.quantizers.activations import MEASURED, UNSET
 from kquant.layers.simulation import Simulation
-from kquant.runtime.formats import KERAS_SUFFIXES, SAVED_MODEL, format_of
-from kquant.runtime.loading import load
+from kquant.runtime.formats import KERAS_SUFFIXES, SAVED_MODEL, Format, format_of
+from kquant.runtime.tensorflow import check_no_brackets
 
 SIZE_LIMIT = 2**31 - 2**26
 """Bytes of weights. Protobuf and FlatBuffers stop at 2 GB, and the graph needs room too."""
 
 
 def export(
-    simulation: Simulation, path: Path, final: Path, format: str | None = None, **options: Any
+    simulation: Simulation, path: Path, final: Path, format: str | None, data: Any, **options: Any
 ) -> ExportReport:
     """See `kquant.export`. The file goes to `final`, which is `path` on the chief worker."""
     chosen = format_of(path, format)
-    _check_request(path, set(options) - set(chosen.options))
-    write = chosen.writer()
+    _check_request(path, chosen, set(options) - set(chosen.options))
+    chosen.writer()
     calibration_state = simulation.calibration_state
     if calibration_state == UNSET:
         raise KQuantError(
@@ -38,20 +40,14 @@ def export(
             "`kquant.calibrate(qmodel, samples)` or `qmodel.fit(...)` before exporting."
         )
     float_size = _checked_float_size(simulation)
-    graph = optimize(freeze(simulation, skip_small=chosen.target == "onednn"))
-    if chosen is not SAVED_MODEL and (users := resource_users(graph)):
-        raise KQuantError(
-            f"Layer {users[0].name!r} has a lookup table or keeps a state between calls, which "
-            "only a SavedModel can hold. Export to a folder, or move the lookup or the state out "
-            "of the model."
-        )
-    with staged(final, chosen is SAVED_MODEL) as draft:
-        try:
-            write(graph, simulation.interface, draft, **options)
-        except (tf.errors.ResourceExhaustedError, tf.errors.PermissionDeniedError) as error:
-            raise OSError(first_line(error)) from error
-        agreement = verify(simulation, load(draft), chosen.target)
-        size = sum(file.stat().st_size for file in (draft, *draft.rglob("*")) if file.is_file())
+    with staged(final, chosen is SAVED_MODEL) as aside:
+        draft = Draft(simulation, chosen, aside, options)
+        draft.write()
+        samples = simulation.samples() if data is None else read_samples(data, simulation)
+        check = Check(simulation, samples, draft.integer_io)
+        verdicts, spared = draft.checked(check)
+        check.refuse_faults(verdicts)
+        size = sum(file.stat().st_size for file in (aside, *aside.rglob("*")) if file.is_file())
     layers, sqnr = summarize(simulation), float(simulation.record.sqnr.numpy())
     report = ExportReport(
         path=str(path),
@@ -61,17 +57,49 @@ def export(
         int8_share=layers.int8_share,
         size=size,
         float_size=float_size,
-        agreement_sqnr=agreement,
+        agreement_sqnr=min((verdict.agreement for verdict in verdicts), default=None),
         calibration_sqnr=None if math.isnan(sqnr) else sqnr,
         calibrated=bool(calibration_state == MEASURED),
-        has_whole_blocks=any(getattr(node.op, "kind", None) == "block" for node in graph.nodes),
+        sqnr=min((verdict.sqnr for verdict in verdicts if check.is_real), default=None),
+        unrounded=[node.name for node in simulation.graph.nodes if node.output in spared],
+        unchecked=check.unchecked,
     )
+    report = replace(report, warnings=_warnings(report, layers, check))
     for warning in report.warnings:
         warnings.warn(warning, stacklevel=3)
     return report
 
 
-def _check_request(path: Path, unknown_options: set[str]) -> None:
+def read_samples(data: Any, simulation: Simulation) -> Batch:
+    """The first few samples of `data`, for the check."""
+    count, interface = check_size(simulation.graph), simulation.interface
+    return first_samples(batches(data, interface, count, steps=count), count, interface)
+
+
+def _warnings(report: ExportReport, layers: Summary, check: Check) -> list[str]:
+    found = []
+    if not report.calibrated:
+        found.append(
+            "Not calibrated: the ranges are `default_range`. Use it to measure speed only."
+        )
+    if layers.unplanned_float_share > 0.9:
+        found.append(
+            f"Almost nothing is quantized: {report.int8_share:.1%} of the multiply-accumulates are "
+            "int8. See the reasons for the float layers."
+        )
+    # Training moves a coarse model away from its float weights on purpose.
+    sqnr = report.sqnr if check.is_real else None if check.is_trained else report.calibration_sqnr
+    if sqnr is not None and sqnr < COLLAPSE and not (check.is_trained and check.asks_for_loss):
+        found.append(
+            f"Accuracy collapsed: the SQNR against float is {sqnr:.1f} dB. `kquant.compare` shows "
+            "where; `kquant.autotune` or training mends it."
+        )
+    return found
+
+
+def _check_request(path: Path, format: Format, unknown_options: set[str]) -> None:
+    if format is SAVED_MODEL:
+        check_no_brackets(path.resolve())
     if unknown_options:
         raise KQuantError(f"This format has no option {min(unknown_options)!r}. Remove it.")
     if path.suffix.lower() in KERAS_SUFFIXES:

@@ -2,13 +2,10 @@
 
 import math
 from collections import Counter
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from kquant.core.terminal import decibels, printable
-
-COLLAPSE_SQNR = 6.0
-"""In dB. Below it the noise is a quarter of the signal's power, and answers change."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -17,9 +14,13 @@ class ExportReport:
 
     Attributes:
         size, float_size: In bytes, of the export and of the float model's weights.
-        agreement_sqnr: In dB, of the written file against the simulation.
+        agreement_sqnr: In dB, of the written file against the simulation; None if never run.
         calibration_sqnr: In dB, of the simulation against float; None if never measured.
         calibrated: False if the ranges came from `Config.default_range`.
+        sqnr: In dB, of the written file against the float model; None without real samples.
+        unrounded: Layers whose results this format would round, at too great a loss, and does not.
+        unchecked: What the check could not cover.
+        warnings: Why this export should not be shipped as it is.
     """
 
     path: str
@@ -29,35 +30,17 @@ class ExportReport:
     int8_share: float
     size: int
     float_size: int
-    agreement_sqnr: float
+    agreement_sqnr: float | None
     calibration_sqnr: float | None
     calibrated: bool
-    has_whole_blocks: bool = False
-
-    @property
-    def warnings(self) -> list[str]:
-        """Why this export should not be shipped as it is."""
-        found = []
-        if not self.calibrated:
-            found.append(
-                "Not calibrated: the ranges are `default_range`. Use it to measure speed only."
-            )
-        if not self.fusions and self.has_whole_blocks:
-            found.append("Nothing was quantized: see the reasons for the float layers.")
-        if self.calibration_sqnr is not None and self.calibration_sqnr < COLLAPSE_SQNR:
-            found.append(
-                f"Accuracy collapsed: the SQNR against float was {self.calibration_sqnr:.1f} dB at "
-                "calibration. `kquant.compare` shows where; `kquant.autotune` or training mends it."
-            )
-        return found
+    sqnr: float | None = None
+    unrounded: list[str] = field(default_factory=list)
+    unchecked: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
 
     def to_dict(self) -> dict[str, Any]:
         """For JSON, which has no infinity: an exact match is None."""
-        fields = {
-            k: None if isinstance(v, float) and math.isinf(v) else v
-            for k, v in asdict(self).items()
-        }
-        return {**fields, "warnings": self.warnings}
+        return {k: None if v == math.inf else v for k, v in asdict(self).items()}
 
     def __repr__(self) -> str:
         lines = [
@@ -72,8 +55,16 @@ class ExportReport:
             lines.append(
                 f"  float: {first}{f' and {count - 1} more' if count > 1 else ''}: {reason}"
             )
-        lines.append(f"SQNR of the file against the simulation: {decibels(self.agreement_sqnr)}.")
-        if self.calibration_sqnr is not None:
+        if self.unrounded:
+            lines.append(f"  not rounded in this file, for accuracy: {', '.join(self.unrounded)}")
+        lines += [f"Not checked. {sentence}" for sentence in self.unchecked]
+        if self.agreement_sqnr is not None:
+            lines.append(
+                f"SQNR of the file against the simulation: {decibels(self.agreement_sqnr)}."
+            )
+        if self.sqnr is not None:
+            lines.append(f"SQNR of the file against float, on real samples: {decibels(self.sqnr)}.")
+        elif self.calibration_sqnr is not None:
             lines.append(
                 f"SQNR of int8 against float, at calibration: {decibels(self.calibration_sqnr)}."
             )

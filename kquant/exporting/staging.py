@@ -25,7 +25,10 @@ def staged(path: Path, is_folder: bool) -> Iterator[Path]:
         with tempfile.TemporaryDirectory(prefix=".kquant-", dir=path.parent) as aside:
             draft = Path(aside, f"new{path.suffix}")
             yield draft
-            if is_folder and path.exists():
+            _keep_modes(path, draft)
+            if is_folder and Path.cwd().is_relative_to(path):
+                _move_into(draft, path)
+            elif is_folder and path.exists():
                 _carry_over_strays(path, draft)
                 _exchange(draft, path)
             else:
@@ -57,6 +60,19 @@ def check_replaceable(path: Path, is_folder: bool) -> None:
             f"{str(path)!r} holds files, and is not a kquant export. "
             "Choose a new or empty folder, or delete this one yourself."
         )
+
+
+def _keep_modes(old: Path, new: Path) -> None:
+    for file in (new, *new.rglob("*")):
+        if (earlier := old / file.relative_to(new)).exists():
+            shutil.copymode(earlier, file)
+
+
+def _move_into(new: Path, old: Path) -> None:
+    """File by file, since replacing the working folder would strand this process and its shell."""
+    for file in sorted(file for file in new.rglob("*") if file.is_file()):
+        (target := old / file.relative_to(new)).parent.mkdir(exist_ok=True)
+        os.replace(file, target)
 
 
 def _carry_over_strays(old: Path, new: Path) -> None:

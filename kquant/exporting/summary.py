@@ -1,16 +1,16 @@
 """What was quantized, and why the rest was not."""
 
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 from kquant.core import ops
-from kquant.core.cost import multiply_accumulates
 from kquant.core.terminal import table
 from kquant.layers.simulation import Simulation
 from kquant.planner.cost_model import TOO_SMALL
 
-REVISED = "kept in float by calibration: in int8 it ruined an output"
+REVISED = "kept in float, since int8 here ruined an output"
 
 _PRECISIONS = {"static": "int8", "dynamic": "int8, dynamic", "weights_only": "int8 weights"}
 _KINDS = {
@@ -24,7 +24,10 @@ _KINDS = {
 
 @dataclass(frozen=True)
 class Row:
-    """One traced operation. `group` is the name of the last layer that it is fused with."""
+    """One traced operation. `group` is the name of the last layer that it is fused with.
+
+    `is_unplanned` marks what is float for want of a kernel, or to mend a collapse.
+    """
 
     layer: str
     op: str
@@ -32,6 +35,7 @@ class Row:
     precision: str
     reason: str
     multiply_accumulates: int
+    is_unplanned: bool = False
 
 
 @dataclass(frozen=True, repr=False)
@@ -47,28 +51,35 @@ class Summary:
 
     @property
     def float_layers(self) -> dict[str, str]:
-        """Why each layer that computes in float does."""
-        return {
-            row.layer: row.reason
-            for row in self.rows
-            if row.precision == "float" and row.op != "Identity"
-        }
+        """Why each layer that computes in float does. The float part of an int8 layer, such as
+        its activation, goes by "layer/part"."""
+        mixed = {row.layer for row in self.rows if row.precision != "float"}
+        rows = (row for row in self.rows if row.precision == "float" and row.op != "Identity")
+        return {f"{r.layer}/{r.op}" if r.layer in mixed else r.layer: r.reason for r in rows}
 
     @property
     def int8_share(self) -> float:
-        """Of the multiply-accumulates in conv and dense layers."""
+        """Of all multiply-accumulates, attention's included."""
+        return self._share(row for row in self.rows if row.precision in ("int8", "int8, dynamic"))
+
+    @property
+    def unplanned_float_share(self) -> float:
+        """The share that is float with no rule, mode or cost model having chosen that."""
+        return self._share(row for row in self.rows if row.is_unplanned)
+
+    def _share(self, rows: Iterable[Row]) -> float:
         total = sum(row.multiply_accumulates for row in self.rows)
-        in_int8 = (row for row in self.rows if row.precision in ("int8", "int8, dynamic"))
-        return sum(row.multiply_accumulates for row in in_int8) / total if total else 0.0
+        return sum(row.multiply_accumulates for row in rows) / total if total else 0.0
 
     def __repr__(self) -> str:
         rows = ((row.layer, row.op, row.group, row.precision, row.reason) for row in self.rows)
         text = table(("Layer", "Op", "Fused group", "Runs in", "Why"), rows)
-        return f"{text}\n{self.int8_share:.1%} of the multiply-accumulates are int8."
+        note = " Almost nothing is quantized." if self.unplanned_float_share > 0.9 else ""
+        return f"{text}\n{self.int8_share:.1%} of the multiply-accumulates are int8.{note}"
 
 
 def summarize(simulation: Simulation) -> Summary:
-    rows, fusions = [], Counter[str]()
+    rows, fusions, revised = [], Counter[str](), simulation.bypassed
     for layer in simulation.steps:
         step, nodes = layer.contents.step, layer.contents.nodes
         precision, reason = _PRECISIONS.get(step.mode, "float"), step.reason
@@ -76,14 +87,19 @@ def summarize(simulation: Simulation) -> Summary:
             precision, reason = "float", REVISED
         elif step.mode == "static" and not simulation.lookup.is_rounded(nodes[0].input):
             precision, reason = "float", TOO_SMALL
+        is_unplanned = simulation.is_bypassed(layer) or (
+            isinstance(nodes[0].op, ops.FloatFallback) and simulation.config.mode != "float"
+        )
+        if step.mode == "float" and not revised.isdisjoint((*layer.inputs, *layer.outputs)):
+            reason = REVISED if not isinstance(nodes[0].op, ops.FloatFallback) else reason
         labels = [_label(call.op, call.layer) for call in layer.contents.calls]
         is_group = isinstance(nodes[0].op, ops.Linear) and precision != "float"
         if is_group:
             fusions["+".join(label for label in labels if label != "Identity")] += 1
         for node, label in zip(nodes, labels, strict=True):
-            work = multiply_accumulates(simulation.graph, node)
+            work = simulation.trace.work(node)
             group = nodes[-1].name if is_group else ""
-            rows.append(Row(node.name, label, group, precision, reason, work))
+            rows.append(Row(node.name, label, group, precision, reason, work, is_unplanned))
     return Summary(tuple(rows), dict(fusions))
 
 

@@ -1,137 +1,173 @@
-"""Runs a written export against the simulation.
+"""Checks a written export against the user's float model, and against the simulation.
 
 Two correct runtimes differ wherever a value falls near a rounding tie, and a deep network
-amplifies that up to the size of its quantization noise. So the bar is set by how far the
-simulation moves from itself when its own ties are disturbed.
+amplifies that up to the size of its quantization noise. So a file that does not match the
+simulation closely must be about as close to the float model as the simulation is.
 """
 
 import math
-from collections.abc import Sequence
+import warnings
+from dataclasses import dataclass
 
 import numpy as np
 import tensorflow as tf
 
+from kquant.backend.data import Batch
 from kquant.core import KQuantError, TensorSpec, first_line
-from kquant.core.cost import elements
-from kquant.core.metrics import sqnr, where_finite
-from kquant.core.synthetic import made_up
-from kquant.layers.group import QuantizedGroup
-from kquant.layers.quantizers.activations import FakeQuantize
+from kquant.core.cost import check_size
+from kquant.core.metrics import OutputError, sqnr
+from kquant.core.synthetic import TRIAL_LENGTHS, made_up
 from kquant.layers.records import InputRange
 from kquant.layers.simulation import Simulation
-from kquant.layers.steps import StepLayer
 from kquant.runtime.loading import LoadedModel
 
 ENOUGH = 30.0
-"""In dB. Agreement this close always passes."""
+"""In dB. A file this close to the simulation, or to the float model, has lost nothing."""
 
-MARGIN = 12.0
-"""In dB. How much further off than the disturbed simulation an export may be."""
+FLOOR = 3.0
+"""In dB. On real samples, no file below it is kept. An output of zeros has at most 0."""
 
-_TIES, _ROUNDINGS = 0.1, 0.5
-"""Disturbances in steps: for the simulation's own target, and for one that rounds elsewhere."""
-
-_TRIAL_LENGTHS = (64, 16, 256)
-"""For unknown sizes of a model that has seen no data."""
+_FAULT = 6.0
+"""In dB. A loss this much beyond the tolerated one comes from a fault, and not from rounding."""
 
 
-def verify(simulation: Simulation, exported: LoadedModel, target: str) -> float:
-    """The export's SQNR against the simulation, on the output where it is lowest."""
-    inputs, expected = _inputs_and_answers(simulation, exported.interface.inputs)
-    actual = exported.run(inputs)
-    specs, agreements, disturbed = exported.interface.outputs, [math.inf], None
-    for index, spec in enumerate(specs):
-        want, got = expected[index], actual[index]
-        if want.shape != got.shape:
-            raise _mismatch(spec, f"has shape {got.shape} where the simulation has {want.shape}")
-        if want.dtype.kind != "f":  # One tie can flip an argmax, so only its shape is held.
-            continue
-        agreements.append(_agreement(want, got))
-        if math.isnan(agreements[-1]):
-            raise _mismatch(spec, "holds NaN or infinity where the simulation is finite")
-        if agreements[-1] < ENOUGH:
-            disturbed = disturbed or _disturbed(simulation, inputs, target)
-            own = _agreement(want, disturbed[index])
-            floor = ENOUGH if math.isnan(own) else min(own - MARGIN, ENOUGH)
-            if agreements[-1] < floor:
-                raise _mismatch(
-                    spec, f"agrees to {agreements[-1]:.1f} dB, not the {floor:.1f} dB expected"
-                )
-    return min(agreements)
+@dataclass(frozen=True)
+class Verdict:
+    """One output of a file. The figures are in dB.
+
+    Attributes:
+        sqnr, agreement: Of the file against the float model, and against the simulation.
+        excess: How much more the file loses than chance and its own roundings explain.
+        fault: Why the file must not be kept.
+    """
+
+    name: str
+    sqnr: float
+    agreement: float
+    excess: float
+    fault: str | None
 
 
-def _agreement(want: np.ndarray, got: np.ndarray) -> float:
-    """In dB; NaN if `got` is not finite wherever `want` is."""
-    want, got = where_finite(want, got)
-    return sqnr(want, got) if np.isfinite(got).all() else math.nan
+class Check:
+    """Inputs, and the answers of the float model and of the simulation to them.
 
+    Attributes:
+        is_real: The inputs are real samples, and not made up.
+        unchecked: What cannot be checked, in sentences.
+        asks_for_loss: By low-bit weights, `integer_io`, or forcing layers into int8.
+        is_trained: Training may have moved the simulation away from its float weights.
+    """
 
-def _mismatch(spec: TensorSpec, fault: str) -> KQuantError:
-    return KQuantError(
-        f"The export does not match the simulation, so it was not kept: output {spec.name!r} "
-        f"{fault}. Keep unusual layers in float with a Rule, and report this as a bug."
-    )
+    def __init__(self, simulation: Simulation, samples: Batch | None, integer_io: bool) -> None:
+        self._simulation, self._integer_io = simulation, integer_io
+        self.is_real, self.unchecked = samples is not None, list[str]()
+        self.asks_for_loss = bool(integer_io or simulation.chosen_losses or simulation.forced)
+        self.is_trained = any(watch.is_trained.numpy() for watch in simulation.input_ranges)
+        self._inputs: Batch | None = None
+        if samples is not None:
+            self._answer(samples)
+        else:
+            self._make_up_inputs()
+        outputs = zip(simulation.interface.outputs, simulation.graph.outputs, strict=True)
+        self._random = [spec.name for spec, y in outputs if y in simulation.trace.unrepeatable]
+        self.unchecked += [f"The values of output {name!r} are random." for name in self._random]
 
-
-def _inputs_and_answers(
-    simulation: Simulation, specs: Sequence[TensorSpec]
-) -> tuple[list[np.ndarray], list[np.ndarray]]:
-    largest = max(elements(tensor.shape) for tensor in simulation.graph.tensors.values())
-    batch = int(np.clip((1 << 20) // largest, 2, 32))
-    for length in _TRIAL_LENGTHS:
-        generator = np.random.default_rng(0)
-        inputs = [
-            _made_up(spec, seen, batch, length, simulation.config.default_range, generator)
-            for spec, seen in zip(specs, simulation.input_ranges, strict=True)
+    def _answer(self, inputs: Batch) -> None:
+        self._exact = self._simulation.trace.reference(inputs)
+        self._simulated = [
+            y.numpy() for y in self._simulation.predict(list(map(tf.constant, inputs)))
         ]
-        try:
-            return inputs, [y.numpy() for y in simulation.predict(list(map(tf.constant, inputs)))]
-        except (ValueError, tf.errors.OpError) as error:
-            failure = error
-    raise KQuantError(
-        f"The export cannot be checked, because the model rejects made-up input: "
-        f"{first_line(failure)}. "
-        "Calibrate it on a few real samples, so that their shapes and ranges are known."
-    ) from failure
+        self._inputs = inputs
 
+    def _make_up_inputs(self) -> None:
+        simulation = self._simulation
+        for length in TRIAL_LENGTHS:
+            generator = np.random.default_rng(0)
+            specs = zip(simulation.interface.inputs, simulation.input_ranges, strict=True)
+            try:
+                with warnings.catch_warnings(action="ignore"):
+                    self._answer([self._made_up(*each, length, generator) for each in specs])
+            except Exception as error:  # The user's layers may raise anything.
+                cause = first_line(error)
+                continue
+            self.unchecked.append("The accuracy on real inputs: pass some as `data`.")
+            return
+        self.unchecked.append(
+            f"The file was never run, because the model rejects made-up input ({cause}): "
+            "pass real samples as `data`."
+        )
 
-def _made_up(
-    spec: TensorSpec,
-    seen: InputRange,
-    batch: int,
-    length: int,
-    default_range: tuple[float, float] | None,
-    generator: np.random.Generator,
-) -> np.ndarray:
-    sizes = (
-        seen.seen_shape.numpy().astype(int) if seen.has_seen_data else [length] * len(spec.shape)
-    )
-    unknown = [size for fixed, size in zip(spec.shape[1:], sizes[1:], strict=True) if not fixed]
-    is_float = "float" in spec.dtype
-    low, high = (default_range or (-1, 1)) if is_float else (0, 255 if spec.dtype == "uint8" else 1)
-    if seen.has_seen_data:
-        low, high = np.nan_to_num(seen.range.numpy().ravel(), posinf=1, neginf=-1)
-    return made_up(spec.shape, spec.dtype, batch, unknown, (low, high), generator)
+    def _made_up(
+        self, spec: TensorSpec, seen: InputRange, length: int, generator: np.random.Generator
+    ) -> np.ndarray:
+        span: tuple[float, float]
+        span, lengths = (0, 255 if spec.dtype == "uint8" else 1), [length] * len(spec.shape)
+        if seen.has_seen_data:
+            sizes = zip(spec.shape[1:], seen.seen_shape.numpy()[1:], strict=True)
+            span, lengths = (
+                tuple(seen.range.numpy().ravel()),
+                [int(n) for fixed, n in sizes if not fixed],
+            )
+        elif "float" in spec.dtype:
+            span = self._simulation.config.default_range or (-1, 1)
+        return made_up(
+            spec.shape, spec.dtype, check_size(self._simulation.graph), lengths, span, generator
+        )
 
+    def verdicts(self, exported: LoadedModel) -> list[Verdict]:
+        if self._inputs is None:
+            return []
+        outputs = (
+            exported.interface.outputs,
+            self._exact,
+            self._simulated,
+            exported.run(self._inputs),
+        )
+        found = (
+            self._verdict(spec.name, *answers) for spec, *answers in zip(*outputs, strict=True)
+        )
+        return [verdict for verdict in found if verdict]
 
-def _disturbed(simulation: Simulation, inputs: list[np.ndarray], target: str) -> list[np.ndarray]:
-    is_exact = target == simulation.config.target == "onednn"
-    reach = _TIES if is_exact else _ROUNDINGS
+    def _verdict(
+        self, name: str, exact: np.ndarray, simulated: np.ndarray, got: np.ndarray
+    ) -> Verdict | None:
+        fault = None
+        if got.shape != simulated.shape:
+            fault = f"has shape {got.shape} where the simulation has {simulated.shape}"
+            return Verdict(name, -math.inf, -math.inf, math.inf, fault)
+        if name in self._random:
+            return None
+        if exact.shape != got.shape:  # Its length depends on the values.
+            exact = simulated
+        error, agreement = OutputError().add(exact, got), OutputError().add(simulated, got)
+        figures = [error.sqnr, agreement.sqnr, OutputError().add(exact, simulated).sqnr]
+        if self._integer_io and got.dtype.kind == "f":  # All channels share one scale, as asked.
+            figures = [sqnr(exact, got), sqnr(simulated, got), min(sqnr(exact, simulated), ENOUGH)]
+        near_float, near_simulation, expected = figures
+        assert self._inputs is not None
+        tolerance = 3 + 9 / math.sqrt(len(self._inputs[0])) + 20 / math.sqrt(max(got.size, 1))
+        excess = min(expected - tolerance, ENOUGH) - near_float if near_simulation < ENOUGH else 0
+        if agreement.is_broken and error.is_broken:
+            fault = "holds NaN or infinity where the simulation is finite"
+        elif excess > _FAULT or (self.is_real and near_simulation < FLOOR):
+            fault = f"agrees with the simulation to only {near_simulation:.1f} dB"
+        return Verdict(name, error.sqnr, agreement.sqnr, excess, fault)
 
-    def jittered(x: tf.Tensor, scale: tf.Tensor) -> tf.Tensor:
-        return x + scale * tf.random.stateless_uniform(tf.shape(x), (0, 0), -reach, reach)
-
-    def quantize(quantizer: FakeQuantize, x: tf.Tensor) -> tf.Tensor:
-        if not quantizer.spec.rounds and target != "onednn":  # Those runtimes saturate it.
-            x = tf.clip_by_value(x, *quantizer.limits())
-        return quantizer(jittered(x, quantizer.scale))
-
-    def run_step(layer: StepLayer, values: list[tf.Tensor]) -> list[tf.Tensor]:
-        if isinstance(layer, QuantizedGroup) and layer.mode == "dynamic":
-            return layer([jittered(values[0], layer.dynamic_scale(values[0]))])
-        return layer(values)
-
-    outputs = simulation.predict(
-        list(map(tf.constant, inputs)), quantize=quantize, run_step=run_step
-    )
-    return [y.numpy() for y in outputs]
+    def refuse_faults(self, verdicts: list[Verdict]) -> None:
+        for verdict in verdicts:
+            if verdict.fault:
+                raise KQuantError(
+                    "The export does not match the simulation, so it was not kept: output "
+                    f"{verdict.name!r} {verdict.fault}. Keep unusual layers in float with a Rule, "
+                    "and report this as a bug."
+                )
+            if (
+                self.is_real
+                and verdict.sqnr < FLOOR
+                and not (self.asks_for_loss or self.is_trained)
+            ):
+                raise KQuantError(
+                    "The export does not match the float model, so it was not kept: output "
+                    f"{verdict.name!r} has an SQNR of {verdict.sqnr:.1f} dB on the samples. Call "
+                    "`kquant.quantize_model(kquant.to_float(qmodel), data)` with data like them."
+                )

@@ -81,7 +81,7 @@ class Learned:
 
 
 def learned(model: Any) -> dict[str, Learned]:
-    """By the name of the unwrapped layer, for the layers that tfmot quantizes."""
+    """For each layer that tfmot quantizes, by its unwrapped name, or "model/name" if nested."""
     found = {}
     for layer in model.layers:
         if is_a(layer, TFMOT, "QuantizeWrapper"):
@@ -91,6 +91,10 @@ def learned(model: Any) -> dict[str, Learned]:
                 after = after or getattr(activation, "_post_activation_vars", None)
             bits = [getattr(quantizer, "num_bits", 8) for _, quantizer, _ in layer._weight_vars]
             found[name_of(layer)] = Learned(_range(before), _range(after), max(bits, default=None))
+        elif is_a(inner := unwrapped(layer), "tf_keras", "Model"):
+            nested = learned(inner)
+            nested[""] = nested.get(name_of(inner.inputs[0].node.layer), Learned())  # Its input.
+            found |= {f"{name_of(inner)}/{name}": each for name, each in nested.items()}
         elif only_quantizes(layer) and layer.quantizer is not None:
             source = name_of(layer.inbound_nodes[-1].inbound_layers)
             found.setdefault(source, Learned(after=_range(layer.quantizer_vars)))

@@ -1,9 +1,12 @@
 """The functions that take a quantize-aware model, and hand its simulation to a stage."""
 
+import itertools
 import os
 from typing import Any
 
 from kquant import calibration
+from kquant.backend.data import batches
+from kquant.core.cost import batch_size
 from kquant.exporting.report import ExportReport
 from kquant.exporting.summary import Summary, summarize
 from kquant.model.model import QuantizedModel, require_quantized
@@ -12,21 +15,32 @@ from kquant.model.model import QuantizedModel, require_quantized
 def calibrate(qmodel: QuantizedModel, data: Any, *, steps: int | None = None) -> None:
     """Set the model's ranges from data, replacing any that it has.
 
-    The data is read once and is not kept. If calibration fails or is interrupted, the model
-    stays as it was.
+    The data is read once. A few samples stay in memory for the export's check. If calibration
+    fails or is interrupted, the model stays as it was.
 
     Args:
         qmodel: The result of `quantize_model`.
         data: Whatever `model.fit` or `model.predict` takes. Labels are ignored.
         steps: Read only this many batches of a dataset or generator.
     """
-    calibration.calibrate(require_quantized(qmodel, "calibrate").simulation, data, steps)
+    graph = require_quantized(qmodel, "calibrate").simulation.graph
+    stream = batches(data, qmodel.interface, batch_size(graph), steps)
+    first = next(stream)
+    qmodel.prove_on(
+        [x[: qmodel.interface.inputs[0].shape[0] or batch_size(graph, 1 << 21)] for x in first]
+    )
+    calibration.calibrate(qmodel.simulation, itertools.chain([first], stream))
 
 
 def export(
-    model: QuantizedModel, path: str | os.PathLike[str], format: str | None = None, **options: Any
+    model: QuantizedModel,
+    path: str | os.PathLike[str],
+    format: str | None = None,
+    *,
+    data: Any = None,
+    **options: Any,
 ) -> ExportReport:
-    """Write the int8 model, check the file against the simulation, and report on it.
+    """Write the int8 model, check the file against the float model, and report on it.
 
     An earlier export at `path` stays whole until the new one has passed its check. Under
     `MultiWorkerMirroredStrategy`, only the chief writes to `path`.
@@ -35,9 +49,10 @@ def export(
         model: A quantize-aware model that has been calibrated or trained.
         path: A folder for a SavedModel, or a file that ends in `.pb`, `.onnx` or `.tflite`.
         format: "tf_saved_model", "graph_def", "onnx" or "litert". The path's suffix by default.
+        data: Real inputs for the check. By default, a few from calibration or `fit`.
         options: `integer_io=True` gives a LiteRT file int8 inputs and outputs.
     """
-    return require_quantized(model, "export").export(path, format, **options)
+    return require_quantized(model, "export").export(path, format, data=data, **options)
 
 
 def summary(qmodel: QuantizedModel) -> Summary:

@@ -1,14 +1,11 @@
 """All that a quantize-aware model is built from."""
 
 from dataclasses import dataclass
-from typing import Any
-
-import keras
 
 from kquant.backend.trace import Trace
 from kquant.core import Config, Plan
 from kquant.planner import plan
-from kquant.tracing import Decisions, Judge, trace
+from kquant.tracing import Decisions
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,9 +23,9 @@ class Blueprint:
     is_stored: bool = True
 
     @staticmethod
-    def of(source: keras.Model, inputs: Any, config: Config, judge: Judge) -> "Blueprint":
-        """Trace and plan `source`."""
-        traced, decisions = trace(source, inputs, judge)
-        return Blueprint(
-            traced, decisions, plan(traced.graph, traced.origins, config), config, False
-        )
+    def of(
+        traced: Trace, decisions: Decisions, config: Config, is_format_1: bool = False
+    ) -> "Blueprint":
+        """Plan a new trace."""
+        planned = plan(traced.graph, traced.origins, config, is_format_1)
+        return Blueprint(traced, decisions, planned, config, is_stored=False)

@@ -4,14 +4,16 @@ Those name nodes and tensors by their positions in a trace, and variables by the
 layers. This module repeats that trace, and translates both.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import pairwise
 from typing import Any
 
 import keras
+import numpy as np
 
-from kquant.backend.keras_internals import RecordedCall, SavesOwnLayers
-from kquant.core import Config, Graph, Plan, QuantizerSpec, Step, ops
+from kquant.backend.calls import Call
+from kquant.backend.keras_internals import RecordedCall, SavesOwnLayers, has_group
+from kquant.core import Config, Graph, Node, Plan, QuantizerSpec, Step, ops
 from kquant.layers.group import QuantizedGroup
 from kquant.layers.quantizers.activations import FakeQuantize
 from kquant.layers.records import InputRange
@@ -21,6 +23,7 @@ from kquant.layers.steps import QuantizedAveragePool, StepLayer
 from kquant.model.blueprint import Blueprint
 from kquant.model.serialization import changed_layers, require_keys, tuples
 from kquant.tracing import Judge, recognize, trace
+from kquant.tracing.activations import NamedActivation, Probe, find_activations
 from kquant.tracing.unroll import Unrolled, UnrollError, unroll
 
 _VARIABLES = (
@@ -36,6 +39,16 @@ _CLASSES = {
     QuantizedAveragePool: "AveragePoolOnCodes",
     StepLayer: "StepLayer",
 }
+
+
+class _Probe(Probe):
+    """It tried every candidate on one row, in the layer's own precision, and overlooked guards."""
+
+    def run(self, graph: Graph, node: Node, call: Call, inputs: list[np.ndarray]) -> Any:
+        return self.run_flat(graph.tensors[node.output].shape, call, inputs, training=True)
+
+    def is_same(self, curve: np.ndarray, known: np.ndarray) -> bool:
+        return np.allclose(curve, known, rtol=1e-5, atol=1e-5)
 
 
 class _Judge(Judge):
@@ -62,6 +75,11 @@ class _Judge(Judge):
             raise UnrollError(reason.removeprefix("kept whole, because "))
         return unroll(call)
 
+    def activations(
+        self, graph: Graph, calls: Mapping[Node, Call]
+    ) -> Mapping[str, NamedActivation]:
+        return find_activations(graph, calls, _Probe())
+
 
 def blueprint(stored: dict[str, Any], source: keras.Model, inputs: Any) -> Blueprint:
     require_keys(stored, "plan", "whole_blocks", "ops")
@@ -87,7 +105,11 @@ def blueprint(stored: dict[str, Any], source: keras.Model, inputs: Any) -> Bluep
 
 def checkpoint_blueprint(own: Blueprint, inputs: Any) -> Blueprint:
     """A file of weights holds no plan, so the model is planned again on format 1's trace."""
-    return Blueprint.of(own.trace.model, inputs, own.config, _Judge(None))
+    return Blueprint.of(*trace(own.trace.model, inputs, _Judge(None)), own.config, True)
+
+
+def holds_variables(store: Any) -> bool:
+    return has_group(store, "layers/input_range")
 
 
 def _op_name(op: Any) -> str:
@@ -120,8 +142,6 @@ def _config(stored: dict[str, Any]) -> Config:
 
 def load_variables(model: SavesOwnLayers, simulation: Simulation) -> None:
     """Have Keras load the file into stand-ins, which have the old classes and attributes."""
-    for variable in simulation.variables.values():
-        variable.assign(keras.ops.zeros(variable.shape, variable.dtype))
     ours = (layer for layer in model.layers if type(layer) in _CLASSES)
     model.load_layers_into([_stand_in(layer, _CLASSES[type(layer)]) for layer in ours])
     model.__dict__["record"] = _stand_in(
@@ -144,6 +164,8 @@ def _stand_in(
                 f"The file has other quantizers than the model, at {layer.name!r}. Wrap the model "
                 "with the Config that the file was written with, or load a `.keras` file."
             )
+        for variable in layer.state.variables:
+            variable.assign(keras.ops.zeros(variable.shape, variable.dtype))
         for place, variable in enumerate(variables):
             variable.assign(store[str(place)])
 

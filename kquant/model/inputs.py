@@ -1,12 +1,21 @@
-"""Finds the inputs to trace a model on."""
+"""Finds the inputs to trace a model on, and samples of those that it trains on."""
 
+import inspect
+import itertools
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import cache, partial
 from typing import Any
 
 import keras
 import numpy as np
+import tensorflow as tf
 
+from kquant.backend.data import Batch
 from kquant.backend.keras_internals import inner_layers, input_name, input_structure
 from kquant.core import KQuantError
+from kquant.exporting.export import read_samples
+from kquant.layers.simulation import Simulation
 
 
 def declared_inputs(model: keras.Model) -> Any:
@@ -68,3 +77,21 @@ def inferred_inputs(model: keras.Model, example: Any) -> Any:
 def _name_at(path: tuple[Any, ...]) -> str:
     is_keyed = bool(path) and isinstance(path[0], str)
     return "_".join(map(str, path if is_keyed else ("input", *path)))
+
+
+def training_samples(x: Any, simulation: Simulation) -> tuple[Any, Callable[[], Batch | None]]:
+    """`x` for `fit` to read, and a function that gives a few of its samples, if it can."""
+
+    def read(data: Any) -> Batch | None:
+        with suppress(Exception):  # `fit` takes more kinds of data than the check does.
+            return read_samples(data, simulation)
+        return None
+
+    if isinstance(x, tf.data.Dataset | keras.utils.PyDataset):  # Reading now would move its order.
+        return x, cache(partial(read, x))
+    if inspect.isgenerator(x):
+        first = list(itertools.islice(x, 1))
+        samples = read(iter(first))
+        return (element for element in itertools.chain(first, x)), lambda: samples
+    samples = None if isinstance(x, Iterator) else read(x)
+    return x, lambda: samples

@@ -10,16 +10,19 @@ import keras
 import tensorflow as tf
 from wrapt import CallableObjectProxy
 
-from kquant.backend.distribute import destination
+from kquant.backend.data import Batch
+from kquant.backend.distribute import destination, per_replica
 from kquant.backend.keras_internals import SavesOwnLayers, inner_layers, own_metrics
-from kquant.core import KQuantError, pack
+from kquant.core import KQuantError, first_line, pack
 from kquant.exporting.export import export
 from kquant.exporting.report import ExportReport
 from kquant.layers.simulation import Simulation
 from kquant.model import format1, serialization
 from kquant.model.blueprint import Blueprint
 from kquant.model.distillation import Teacher
+from kquant.model.inputs import training_samples
 from kquant.model.monitoring import with_range_logging
+from kquant.tracing import Trial, proven_trace
 
 _TRAINING_METHODS = ("train_step", "test_step", "predict_step", "compute_loss", "compute_metrics")
 
@@ -96,7 +99,17 @@ class QuantizedModel(SavesOwnLayers):
         for arguments in (call.arguments, call.arguments.get("kwargs", {})):
             if "callbacks" in arguments:
                 arguments["callbacks"] = with_range_logging(arguments["callbacks"])
+            if "x" in arguments:
+                arguments["x"] = self._sampled(arguments["x"])
+        if call.arguments.get("args"):
+            call.arguments["args"] = (self._sampled(call.args[0]), *call.args[1:])
         return super().fit(*call.args, **call.kwargs)
+
+    def _sampled(self, x: Any) -> Any:
+        """Note where the export's check finds real samples, and return what `fit` should read."""
+        if self.simulation.samples() is None:
+            x, self.simulation.samples = training_samples(x, self.simulation)
+        return x
 
     def compute_loss(
         self,
@@ -107,18 +120,41 @@ class QuantizedModel(SavesOwnLayers):
         training: bool = True,
     ) -> tf.Tensor:
         teacher, own = self._context.teacher, super().compute_loss
-        if teacher is not None and self.loss is None:
-            return teacher.loss(x, y_pred) + sum(map(keras.ops.sum, self.losses))
+        has_own = type(self.source).compute_loss is not keras.Model.compute_loss
+        if teacher is not None and self.loss is None and not has_own:
+            return per_replica(teacher.loss(x, y_pred) + sum(map(keras.ops.sum, self.losses)))
         extra = {"training": training} if "training" in inspect.signature(own).parameters else {}
         loss = own(x, y, y_pred, sample_weight, **extra)
-        return loss if teacher is None else loss + teacher.loss(x, y_pred)
+        return loss if teacher is None else loss + per_replica(teacher.loss(x, y_pred))
 
     def export(
-        self, filepath: str | os.PathLike[str], format: str | None = None, **options: Any
+        self,
+        path: str | os.PathLike[str] | None = None,
+        format: str | None = None,
+        *,
+        data: Any = None,
+        filepath: str | os.PathLike[str] | None = None,
+        **options: Any,
     ) -> ExportReport:
-        """Write the int8 model. See `kquant.export`."""
-        with destination(self, Path(filepath)) as final:
-            return export(self.simulation, Path(filepath), final, format, **options)
+        """Write the int8 model. See `kquant.export`; `filepath` is Keras's name for `path`."""
+        if (given := filepath if path is None else path) is None:
+            raise KQuantError("`export` needs a path, such as 'int8' or 'int8.onnx'.")
+        with destination(self, Path(given)) as final:
+            return export(self.simulation, Path(given), final, format, data, **options)
+
+    def prove_on(self, batch: Batch) -> None:
+        """Trace the model again if its trace is wrong on this data. Calibration calls it."""
+        own = self._context.blueprint
+        try:
+            trial = Trial(own.trace, batch)
+        except (ValueError, TypeError, tf.errors.OpError) as error:
+            raise KQuantError(
+                f"The float model rejects the data: {first_line(error)}. "
+                "Pass inputs that it accepts."
+            ) from error
+        if not trial.passes(own.trace):
+            proven = proven_trace(self.source, self.input_nest, [batch])
+            self._follow(Blueprint.of(*proven, own.config))
 
     @property
     def input_nest(self) -> Any:
@@ -138,30 +174,44 @@ class QuantizedModel(SavesOwnLayers):
         serialization.save_variables(self._context.blueprint, self.simulation, store)
 
     def load_own_variables(self, store: Any) -> None:
-        """Keras then loads the float model and the optimizer."""
+        """Load the simulation's variables, after which Keras loads the float model's.
+
+        If an earlier kquant planned the model otherwise, it is first rebuilt with that plan.
+        """
         own, inputs = self._context.blueprint, self.input_nest
         if serialization.holds_variables(store):
             self._follow(serialization.checkpoint_blueprint(store, own, inputs))
             serialization.load_variables(self.simulation, store)
             return
+        if not format1.holds_variables(store):
+            raise KQuantError(
+                "The file has the weights of a float model. Load them into that, and then call "
+                "`kquant.quantize_model`."
+            )
         if not own.is_stored:
             self._follow(format1.checkpoint_blueprint(own, inputs))
         format1.load_variables(self, self.simulation)
 
     def _follow(self, blueprint: Blueprint) -> None:
-        """Become the model that wrote a checkpoint, if an earlier kquant planned that otherwise."""
+        """Rebuild the model in place, if `blueprint` differs from its own."""
         if (
             blueprint.plan == self.simulation.plan
             and blueprint.decisions == self._context.blueprint.decisions
         ):
             return
-        inputs, teacher = self.input_nest, self._context.teacher
+        inputs, teacher, was_ready = (
+            self.input_nest,
+            self._context.teacher,
+            getattr(self, "train_function", None),
+        )
         compiled = self.get_compile_config()
         self.__dict__.clear()
         QuantizedModel.__init__(self, inputs, blueprint)
         if compiled:
             self.compile_from_config(compiled)
         self._context.teacher = teacher
+        if was_ready:  # A callback has called this from within `fit`.
+            self.make_train_function()
 
 
 class _Context:

@@ -4,6 +4,7 @@ Every name in a file is spelled out here, so that renaming a class or a field ch
 """
 
 import json
+from contextlib import suppress
 from typing import Any
 
 import keras
@@ -73,12 +74,23 @@ def blueprint(stored: dict[str, Any], source: keras.Model, inputs: Any) -> Bluep
     traced, decisions = trace(
         source, inputs, Replay(Decisions(dict(stored["fallbacks"]), activations))
     )
-    plan = _plan(stored)
-    if {name for step in plan.steps for name in step.nodes} != {
-        n.output for n in traced.graph.nodes
-    }:
+    plan, graph = _plan(stored), traced.graph
+    # Versions of Keras compute masks with different ops, and those are never quantized.
+    by_last = {step.nodes[-1]: step for step in plan.steps}
+    planned = {name for step in plan.steps for name in step.nodes}
+    new = [node.output for node in graph.nodes if node.output not in planned]
+    by_last |= {
+        y: Step((y,), "float", "a mask") for y in new if graph.tensors[y].dtype != "float32"
+    }
+    steps = tuple(by_last[node.output] for node in graph.nodes if node.output in by_last)
+    needed = {name for step in plan.steps if step.mode != "float" for name in step.nodes}
+    needed |= {spec.tensor for spec in plan.quantizers} - set(graph.inputs)
+    outputs = {tensor for node in graph.nodes for tensor in node.outputs}
+    if not (by_last.keys() >= set(new) and outputs >= needed):
         raise changed_layers()
-    return Blueprint(traced, decisions, plan, Config.from_dict(stored["config"]))
+    return Blueprint(
+        traced, decisions, Plan(steps, plan.quantizers), Config.from_dict(stored["config"])
+    )
 
 
 def _plan(stored: dict[str, Any]) -> Plan:
@@ -103,21 +115,21 @@ def holds_variables(store: Any) -> bool:
 
 def checkpoint_blueprint(store: Any, own: Blueprint, inputs: Any) -> Blueprint:
     """The blueprint that a model must have to take these variables."""
-    text = store[_DESCRIPTION].tobytes().decode()
-    stored = json.loads(text)
+    stored = json.loads(store[_DESCRIPTION].tobytes())
     check_format_version(stored["format_version"], FORMAT_VERSION, "The checkpoint")
-    if text == _description(own):
+    if _quantized_part(_plan(stored)) == _quantized_part(own.plan):
         return own
-    if Config.from_dict(stored["config"]).precedes(own.config):
-        return blueprint(stored, own.trace.model, inputs)
-    plan = _plan(stored)
-    layouts = [([step.nodes for step in p.steps], p.quantizers) for p in (plan, own.plan)]
-    if layouts[0] != layouts[1]:
-        raise KQuantError(
-            "The weights are those of a model that was quantized with another Config. "
-            "Wrap the model with that one, or load a `.keras` file."
-        )
-    return own
+    with suppress(KQuantError):
+        if Config.from_dict(stored["config"]).precedes(own.config):
+            return blueprint(stored, own.trace.model, inputs)
+    raise KQuantError(
+        "The weights are those of a model with other layers, or with another Config. Wrap the "
+        "model that wrote them, with its Config, or load a `.keras` file."
+    )
+
+
+def _quantized_part(plan: Plan) -> tuple[set[Step], set[QuantizerSpec]]:
+    return {step for step in plan.steps if step.mode != "float"}, set(plan.quantizers)
 
 
 def load_variables(simulation: Simulation, store: Any) -> None:

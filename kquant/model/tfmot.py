@@ -1,17 +1,18 @@
 """A model that tensorflow-model-optimization trained, as a kquant model."""
 
 import glob
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
+import keras
 import numpy as np
 import tensorflow as tf
 
-from kquant.calibration import calibrate
-from kquant.core import Config, KQuantError, Node, Rule, ops
+from kquant.core import Config, Graph, KQuantError, Node, Rule, ops
 from kquant.importers import tfmot_wrappers
 from kquant.importers.keras2 import converted
 from kquant.importers.tfmot_wrappers import Learned, Range
+from kquant.model.api import calibrate
 from kquant.model.model import QuantizedModel
 from kquant.model.wrapping import quantize_model
 
@@ -42,7 +43,7 @@ def from_tfmot(
         )
     config = Config(
         target=target,
-        rules=[_rule(x.name, learned.get(x.name)) for x in source.layers if x.weights],
+        rules=[_rule(name, learned.get(name)) for name in _weighted_layers(source)],
         force_int8=True,
         calibrator="minmax",
         channel_scales=False,  # One scale a tensor, as was trained; any two can then be summed.
@@ -51,12 +52,20 @@ def from_tfmot(
     )
     qmodel = quantize_model(source, config=config)
     if calibration_data is not None:
-        calibrate(qmodel.simulation, calibration_data)
+        calibrate(qmodel, calibration_data)
         qmodel.simulation.record.sqnr.assign(
             np.nan
         )  # It was measured with ranges that are about to go.
     _set_ranges(qmodel, _ranges(qmodel, learned), is_calibrated=calibration_data is not None)
     return qmodel
+
+
+def _weighted_layers(model: keras.Model) -> Iterator[str]:
+    for layer in (layer for layer in model.layers if layer.weights):
+        if isinstance(layer, keras.Model):
+            yield from (f"{layer.name}/{name}" for name in _weighted_layers(layer))
+        else:
+            yield layer.name
 
 
 def _rule(name: str, learned: Learned | None) -> Rule:
@@ -72,6 +81,15 @@ def _ranges(qmodel: QuantizedModel, learned: Mapping[str, Learned]) -> dict[str,
         if after := learned.get(spec.name, Learned()).after:
             ranges[tensor] = after
     for node in graph.nodes:
+        for tensor in node.inputs:  # A nested model quantizes its own input.
+            scope, _, _ = node.name.rpartition("/")
+            if (
+                scope
+                and tensor not in ranges
+                and (entry := learned.get(f"{scope}/", Learned()).after)
+                and _scope_of(graph, tensor) != scope
+            ):
+                ranges[tensor] = entry
         found = learned.get(node.name, Learned())
         is_last = all(reader.name != node.name for reader in graph.readers(node.output))
         if is_last and found.before:
@@ -86,6 +104,11 @@ def _ranges(qmodel: QuantizedModel, learned: Mapping[str, Learned]) -> dict[str,
         if isinstance(node.op, (ops.Concat, *ops.CARRIERS)) and node.output in ranges:
             ranges = {**dict.fromkeys(node.inputs, ranges[node.output]), **ranges}
     return ranges
+
+
+def _scope_of(graph: Graph, tensor: str) -> str:
+    producer = graph.producer(tensor)
+    return producer.name.rpartition("/")[0] if producer else ""
 
 
 def _implied(qmodel: QuantizedModel, node: Node, inputs: list[Range]) -> Range | None:

@@ -7,14 +7,15 @@ import keras
 from kquant.backend.copying import copy_model
 from kquant.backend.data import peek
 from kquant.backend.keras_internals import inner_layers
-from kquant.calibration import assume_range, calibrate
+from kquant.calibration import assume_range
 from kquant.core import Config, KQuantError
 from kquant.importers import as_keras3, preserving
 from kquant.layers.steps import StepLayer
+from kquant.model.api import calibrate
 from kquant.model.blueprint import Blueprint
 from kquant.model.inputs import declared_inputs, inferred_inputs
 from kquant.model.model import QuantizedModel, require_backend, require_quantized
-from kquant.tracing import Judge
+from kquant.tracing import proven_trace
 
 
 def quantize_model(
@@ -39,9 +40,9 @@ def quantize_model(
         if calibration_data is not None:
             example, calibration_data = peek(calibration_data)
         inputs = inferred_inputs(source, example)
-    qmodel = QuantizedModel(inputs, Blueprint.of(source, inputs, config, Judge()))
+    qmodel = QuantizedModel(inputs, Blueprint.of(*proven_trace(source, inputs), config))
     if calibration_data is not None:
-        calibrate(qmodel.simulation, calibration_data)
+        calibrate(qmodel, calibration_data)
     elif config.default_range is not None:
         assume_range(qmodel.simulation, *config.default_range)
     return qmodel

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from kquant.core import Config, Graph, Plan
 from kquant.core.config import Origin
+from kquant.core.plan import exposed_tensors
 from kquant.core.targets import TARGETS
 from kquant.planner.cost_model import skip_small_layers
 from kquant.planner.fusion import find_chains
@@ -11,11 +12,18 @@ from kquant.planner.placement import Placement
 from kquant.planner.quantizer_specs import choose_quantizers
 
 
-def plan(graph: Graph, origins: Sequence[Origin], config: Config) -> Plan:
-    """Plan a traced graph. `origins` has one entry for each node."""
+def plan(
+    graph: Graph, origins: Sequence[Origin], config: Config, is_format_1: bool = False
+) -> Plan:
+    """Plan a traced graph. `origins` has one entry for each node.
+
+    Args:
+        is_format_1: Plan as that format's files of weights imply, which may round the outputs.
+    """
     target = TARGETS[config.target]
     settings = dict(zip(graph.nodes, config.settings(origins), strict=True))
-    placement = Placement(graph, find_chains(graph, settings), settings, target)
+    exposed = set() if is_format_1 else exposed_tensors(graph)
+    placement = Placement(graph, find_chains(graph, settings, exposed), settings, target, exposed)
     specs = choose_quantizers(placement, config.channel_scales)
     return Plan(
         placement.steps(), skip_small_layers(placement, specs) if target.weighs_cost else specs

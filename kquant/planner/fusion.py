@@ -39,9 +39,11 @@ class Chain:
         return last if isinstance(last, ops.Activation) else None
 
 
-def find_chains(graph: Graph, settings: Mapping[Node, Settings]) -> list[Chain]:
+def find_chains(graph: Graph, settings: Mapping[Node, Settings], exposed: set[str]) -> list[Chain]:
     """The chain of every Linear node that has int8 weights, in the order that they end."""
     free = {node for node in graph.nodes if settings[node].mode != "float"}
+    # A fused add writes only uint8.
+    free -= {node for node in free if isinstance(node.op, ops.Add) and node.output in exposed}
     chains = []
     # Last first: where two convs meet in one add, the later one takes it.
     for node in reversed(graph.nodes):

@@ -19,6 +19,7 @@ class Placement:
     """A backward pass gathers the consumers' constraints, and a forward pass places each node.
 
     Attributes:
+        exposed: The tensors that must exist in float; see `exposed_tensors`.
         int8_nodes: The nodes that read quantized tensors.
         stored: The tensors that exist only in quantized form.
         dequantized: The float tensors that elementwise ops compute from quantized ones.
@@ -31,7 +32,9 @@ class Placement:
         chains: Sequence[Chain],
         settings: Mapping[Node, Settings],
         target: Target,
+        exposed: set[str],
     ) -> None:
+        self.exposed, self._is_format_1 = exposed, not exposed
         self.graph, self.settings, self.target = graph, settings, target
         self._chain_of = {node: chain for chain in chains for node in chain.nodes}
         self.static_chains = [
@@ -69,8 +72,21 @@ class Placement:
         readers = self.graph.readers(tensor)
         return tensor not in self.graph.outputs and self.int8_nodes.issuperset(readers)
 
+    def _selects(self, node: Node) -> bool:
+        """Whether it drops channels or fill values, so that quantizing is better done after it."""
+        if isinstance(node.op, ops.Pool) and not self._is_format_1:
+            return (
+                node.op.kind == "max"
+                and self.graph.producer(node.input, ops.FloatFallback) is not None
+            )
+        if self._is_format_1 or not isinstance(node.op, ops.Slice | ops.Rearrange):
+            return False
+        x, y = (self.graph.tensors[tensor].shape for tensor in (node.input, node.output))
+        return not ops.keeps_channels(node.op, x, y)
+
     def _propagate_constraints(self, node: Node) -> None:
-        if self._is_static(node, ops.CARRIERS) and self._all_read_int8(node.output):
+        is_carrier = self._is_static(node, ops.CARRIERS) and not self._selects(node)
+        if is_carrier and self._all_read_int8(node.output):
             self.int8_nodes.add(node)
         is_light = getattr(node.op, "is_light", False) or getattr(node.op, "stays_float", False)
         passes_through = self._is_static(node, (*ops.CARRIERS, *ops.ELEMENTWISE, ops.Concat)) or (
@@ -128,9 +144,13 @@ class Placement:
 
     def _place_chain(self, chain: Chain) -> None:
         output = chain.output
-        if chain.residual or not self.target.has_float_outputs:
+        is_dense = chain.head.op.kind == "dense"
+        may_float = self.target.has_float_outputs or (is_dense and not self._is_format_1)
+        if output in self.exposed:
+            stored = False
+        elif chain.residual or not may_float:
             stored = True
-        elif positions(self.graph, output) == 1 or chain.head.op.kind == "dense":
+        elif positions(self.graph, output) == 1 or is_dense:
             stored = self._all_read_int8(output)
         else:  # A feature map is large: write it as bytes unless it is a final result.
             stored = chain.clip is not None or output in self._before_int8
@@ -145,7 +165,8 @@ class Placement:
         output = node.output
         goes_on = self.graph.sole_reader(output, ops.ELEMENTWISE)
         ends_here = goes_on is None or goes_on in self.int8_nodes
-        if ends_here and output in self._near_int8 and output not in self.graph.outputs:
+        is_exposed = output in self.exposed or output in self.graph.outputs
+        if ends_here and output in self._near_int8 and not is_exposed:
             self.stored.add(output)
             if isinstance(node.op, ops.Activation) and node.op.is_clip:
                 self._unsigned.add(output)

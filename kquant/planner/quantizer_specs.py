@@ -37,6 +37,10 @@ def _roles(placement: Placement) -> dict[str, Role]:
     pre_adds = {chain.pre_add for chain in chains}
     watched = placement.dequantized | {chain.output for chain in chains}
     watched |= _gates(placement, watched)
+    for node in graph.nodes:  # `integer_io` needs ranges all the way to the outputs.
+        is_late = node.output in placement.exposed and not watched.isdisjoint(node.inputs)
+        if is_late and isinstance(node.op, (*ops.ELEMENTWISE, *ops.CARRIERS, ops.Concat)):
+            watched.add(node.output)
     roles: dict[str, Role] = {}
     for tensor in (*graph.inputs, *(tensor for node in graph.nodes for tensor in node.outputs)):
         if tensor in pre_adds:

@@ -23,6 +23,12 @@ def read(path: Path) -> tuple[Interface, Runner]:
     return runner.interface, runner
 
 
+def input_names(interface: Interface) -> list[str]:
+    """A signature's inputs are passed to a method by keyword, so none can be "self"."""
+    names = interface.distinct_names(lambda name: "self_" if name == "self" else name)
+    return names[: len(interface.inputs)]
+
+
 def _stored_interface(content: bytes) -> Interface:
     model = schema.Model.GetRootAs(content)
     for entry in map(model.Metadata, range(model.MetadataLength())):
@@ -52,8 +58,8 @@ class _Runner:
         return interpreter.get_signature_runner(SIGNATURE)
 
     def __call__(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
-        specs = zip(self.interface.inputs, inputs, strict=True)
-        feed = {spec.name: _encoded(x, spec, self._inputs[spec.name]) for spec, x in specs}
+        named = zip(input_names(self.interface), self.interface.inputs, inputs, strict=True)
+        feed = {name: _encoded(x, spec, self._inputs[name]) for name, spec, x in named}
         with self._lock:
             # After a failure an interpreter is left half resized, so it is not used again.
             signature, self._signature = self._signature or self._open(), None

@@ -28,12 +28,32 @@ class LoadedModel:
     def run(self, inputs: list[np.ndarray]) -> list[np.ndarray]:
         """Flat inputs of the right dtypes to flat outputs."""
         try:
+            if any(inputs[i].size and np.isnan(inputs[i].min()) for i in self.interface.nan_inputs):
+                return self._run_with_nan(inputs)
             return self._runner(inputs)
         except Exception as error:  # Each runtime has errors of its own.
             raise KQuantError(
                 f"The model cannot run on inputs of shape {list(map(np.shape, inputs))}: "
                 f"{first_line(error)}. Pass inputs that the float model accepts."
             ) from error
+
+    def _run_with_nan(self, inputs: list[np.ndarray]) -> list[np.ndarray]:
+        """A sample's output is NaN if it depends on what stands in for a NaN."""
+
+        def run(fill: float) -> list[np.ndarray]:
+            places = self.interface.nan_inputs
+            return self._runner(
+                [
+                    np.where(np.isnan(x), x.dtype.type(fill), x) if i in places else x
+                    for i, x in enumerate(inputs)
+                ]
+            )
+
+        outputs = run(0.0)
+        for y, low, high in zip(outputs, run(-1e4), run(1e4), strict=True):
+            if y.dtype.kind == "f":
+                y[np.any((y != low) | (y != high), tuple(range(1, y.ndim)))] = np.nan
+        return outputs
 
 
 def load(path: str | os.PathLike[str]) -> LoadedModel:

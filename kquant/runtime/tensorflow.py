@@ -24,13 +24,17 @@ def read(path: Path) -> tuple[Interface, Runner]:
     )
 
 
-def _read_saved_model(path: Path) -> tuple[Interface, Runner]:
-    interface = Interface.from_json((path / INTERFACE_FILE).read_bytes())
+def check_no_brackets(path: Path) -> None:
     if re.search(r"\[[^/]+\]", str(path)):
         raise KQuantError(
             "TensorFlow takes square brackets in a SavedModel's path for a pattern, so it cannot "
             f"open {str(path)!r}. Use a path without them."
         )
+
+
+def _read_saved_model(path: Path) -> tuple[Interface, Runner]:
+    interface = Interface.from_json((path / INTERFACE_FILE).read_bytes())
+    check_no_brackets(path)
     session = new_session()
     signature = load_signature(session, str(path), "serving_default")
     feeds = [signature.inputs[name].name for name in argument_names(interface)]

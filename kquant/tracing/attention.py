@@ -21,9 +21,10 @@ class AttentionCore(keras.Layer):
         self.supports_masking = True
         self.built = True
         results: list[Any] = []
-        dtype = method.__self__.compute_dtype  # type: ignore[attr-defined]
+        self.owner = lambda: method.__self__  # type: ignore[attr-defined]
 
         def run(tensors: list[Any], training: Any) -> list[Any]:
+            dtype = self.owner().compute_dtype
             values = (keras.ops.cast(x, dtype) if "float" in str(x.dtype) else x for x in tensors)
             filled = {key: next(values) if _is_symbolic(v) else v for key, v in arguments.items()}
             result = method(**filled | ({"training": training} if "training" in filled else {}))

@@ -4,14 +4,14 @@ So a better tracer changes no stored model. A rule that keeps more in float belo
 where a replay does not see it. One that recognizes more needs no care: what was float stays so.
 """
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass
 
 from kquant.backend.calls import Call
 from kquant.backend.keras_internals import RecordedCall
 from kquant.core import Graph, Node
 from kquant.tracing import recognize
-from kquant.tracing.activations import NamedActivation, find_activations
+from kquant.tracing.activations import NamedActivation, Probe, find_activations
 from kquant.tracing.unroll import Unrolled, check_unrolled, unroll
 
 
@@ -29,10 +29,21 @@ class Decisions:
 
 
 class Judge:
-    """Decides by looking at the model."""
+    """Decides by looking at the model.
+
+    Args:
+        disproven: The keys of calls, and the activations' tensors, that must stay as they are.
+    """
+
+    def __init__(self, disproven: Container[str] = ()) -> None:
+        self._disproven = disproven
 
     def float_reason(self, key: str, call: RecordedCall) -> str | None:
         """Why the call stays in float whatever its class; None to recognize or open it."""
+        if key in self._disproven:
+            return "its traced form does not compute what it does"
+        if recognize.always_trains(call):
+            return "the model calls it with `training=True`, even at inference"
         return recognize.obstacle(call)
 
     def open(self, call: RecordedCall) -> Unrolled:
@@ -44,7 +55,8 @@ class Judge:
     def activations(
         self, graph: Graph, calls: Mapping[Node, Call]
     ) -> Mapping[str, NamedActivation]:
-        return find_activations(graph, calls)
+        found = find_activations(graph, calls, Probe())
+        return {tensor: named for tensor, named in found.items() if tensor not in self._disproven}
 
 
 class Replay(Judge):

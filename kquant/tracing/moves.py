@@ -25,7 +25,7 @@ def move_of(call: RecordedCall, name: str, x: Tensor, y: Tensor) -> ops.Move | N
             return ops.Transpose((0, *operation.dims))
         case "Transpose":
             return ops.Transpose(tuple(axes[axis] for axis in operation.axes or axes[::-1]))
-        case "Swapaxes" | "Moveaxis":  # They show on an array whose lengths are its axes.
+        case "Swapaxes" | "Moveaxis":  # Applied to the shape (0, 1, 2, ...), they give the order.
             return ops.Transpose(tuple(operation.call(tf.zeros(axes)).shape))
         case "Cropping1D" | "Cropping2D":
             ends = np.reshape(operation.cropping, (-1, 2)).tolist()

@@ -10,7 +10,8 @@ import tensorflow as tf
 from keras import layers
 
 from kquant.backend.calls import KerasCall, with_mask
-from kquant.backend.keras_internals import RecordedCall
+from kquant.backend.inference import always_training, in_float32
+from kquant.backend.keras_internals import RecordedCall, inner_layers
 from kquant.core import Tensor, ops
 from kquant.tracing.attention import AttentionCore
 from kquant.tracing.linear import Stage, is_stock, linear_stages
@@ -38,12 +39,18 @@ _POINTWISE = {
     *("Add", "Subtract", "Multiply", "Divide", "TrueDivide"),
 }
 
+_PRODUCTS = {"Einsum", "Matmul", "DotProductAttention"}
+
 _LIGHT = {
     *_POINTWISE,
     *("PReLU", "Average", "Softmax", "Cast", "Where", "Mean", "Sum", "Variance"),
     *("LayerNormalization", "GroupNormalization", "RMSNormalization", "UnitNormalization"),
-    *("Einsum", "Matmul", "DotProductAttention"),
+    *_PRODUCTS,
 }
+
+_ARG_EXTREMES = {"Argmax": tf.argmax, "Argmin": tf.argmin}
+
+_KINDS = {"Softmax": "softmax", "Split": "split", "Where": "select"}
 
 
 def tensor_type(tensor: keras.KerasTensor) -> Tensor:
@@ -103,6 +110,14 @@ def obstacle(call: RecordedCall) -> str | None:
     return None
 
 
+def always_trains(call: RecordedCall) -> bool:
+    """Whether the model passes `training=True` to a layer that acts on it, even at inference."""
+    layer = call.operation
+    is_norm = isinstance(layer, layers.BatchNormalization) and layer.trainable
+    acts = is_norm or isinstance(layer, _TRAINING_ONLY)
+    return acts and call.kwargs.get("training") is True and getattr(layer, "rate", 1) > 0
+
+
 def fallback_call(
     call: RecordedCall, reason: str | None = None, is_block: bool = False
 ) -> KerasCall:
@@ -118,13 +133,21 @@ def fallback_call(
     constants = (a for a in keras.tree.flatten(call.args) if not isinstance(a, keras.KerasTensor))
     has_matrix = any(len(getattr(constant, "shape", ())) > 1 for constant in constants)
     is_float = tensor_type(call.outputs[0]).dtype == "float32"
-    is_softmax = name == "Softmax" or function is keras.activations.softmax
-    kind: Any = "block" if is_block else "softmax" if is_softmax else None
-    kind = "split" if name == "Split" and is_float else kind
-    work = sum(math.prod(v.shape) for v in getattr(operation, "weights", ()) if "kernel" in v.name)
-    op = ops.FloatFallback(reason, kind, name in _LIGHT and is_float and not has_matrix, work)
+    kind: Any = "block" if is_block else _KINDS.get(name)
+    kind = "softmax" if function is keras.activations.softmax else kind
+    kind = None if kind == "split" and not is_float else kind
+    is_stock_function = name != "Activation" or _is_keras_activation(function)
+    is_plain = name in _LIGHT - _PRODUCTS and is_stock_function
+    weights = sum(
+        math.prod(v.shape) for v in getattr(operation, "weights", ()) if "kernel" in v.name
+    )
+    op = ops.FloatFallback(
+        reason, kind, name in _LIGHT and is_float and not has_matrix, is_plain, weights
+    )
     if name == "UpSampling2D" and not obstacle(call) and None in call.tensors[0].shape[1:3]:
         return _upsampling_call(op, operation)
+    if name in _ARG_EXTREMES and operation.axis is not None:
+        return _arg_extreme_call(op, _ARG_EXTREMES[name], operation)
     made = keras_call(call, op, masked=True)
     return PureCall(**vars(made)) if _is_pure(operation) and not made.variables else made
 
@@ -137,6 +160,16 @@ def _is_pure(operation: Any) -> bool:
     if type(operation) is layers.Lambda:
         return "training" not in inspect.signature(operation.function).parameters
     return stock_name(operation) in _POINTWISE
+
+
+def _arg_extreme_call(op: ops.FloatFallback, function: Any, operation: Any) -> KerasCall:
+    """Keras first ranks -0.0 below 0.0, with bit operations that ONNX and LiteRT cannot take."""
+
+    def run(inputs: Sequence[tf.Tensor], training: Any) -> tf.Tensor:
+        places = function(inputs[0], operation.axis, tf.int32)
+        return tf.expand_dims(places, operation.axis) if operation.keepdims else places
+
+    return KerasCall(op, None, run)
 
 
 def _upsampling_call(op: ops.FloatFallback, layer: layers.UpSampling2D) -> KerasCall:
@@ -165,6 +198,9 @@ def keras_call(call: RecordedCall, op: Any, masked: bool) -> KerasCall:
     # A lookup layer declares its one-hot or count vectors as float, and returns integers.
     is_encoder = is_stock(operation, *_LOOKUPS) and tensor_type(call.outputs[0]).dtype == "float32"
 
+    owner = operation.owner() if isinstance(operation, AttentionCore) else layer
+    family = [owner, *inner_layers(owner)] if owner else []
+
     def run(inputs: Sequence[tf.Tensor], training: Any) -> Any:
         mask_values = iter(inputs[len(tensors) :])
         values = {
@@ -172,20 +208,25 @@ def keras_call(call: RecordedCall, op: Any, masked: bool) -> KerasCall:
             for tensor, mask, value in zip(tensors, masks, inputs, strict=False)
         }
         args, kwargs = call.filled(lambda tensor: values.get(id(tensor)))
-        if layer is not None and kwargs.get("training") is not False:
+        if layer is not None and not isinstance(kwargs.get("training"), bool):
             kwargs["training"] = training
-        result = operation(*args, **kwargs)
+        with in_float32(() if training else family), always_training(family):
+            result = operation(*args, **kwargs)
         return tf.cast(result, tf.float32) if is_encoder else result
 
     leaves = keras.tree.flatten((call.args, call.kwargs))
     return KerasCall(op, layer, run, tuple(v for v in leaves if isinstance(v, keras.Variable)))
 
 
+def _is_keras_activation(function: Any) -> bool:
+    return getattr(function, "__module__", "").startswith("keras.src.activations")
+
+
 def _activation_call(layer: keras.Layer, activation: Any) -> KerasCall:
     name = getattr(activation, "__name__", type(activation).__name__)
-    is_light = getattr(activation, "__module__", "").startswith("keras.src.activations")
+    is_light = _is_keras_activation(activation)
     kind: Any = "softmax" if activation is keras.activations.softmax else None
-    op = ops.FloatFallback(f"no int8 kernel for {name}", kind, is_light)
+    op = ops.FloatFallback(f"no int8 kernel for {name}", kind, is_light, is_plain=is_light)
     call = KerasCall if getattr(activation, "variables", None) else PureCall
     return call(op, layer, lambda inputs, _: activation(inputs[0]))
 

@@ -1,8 +1,9 @@
 """Walks a model's calls, opening every block that can be opened.
 
-Each call has a key, such as "encoder.Dense#1": the keys of the blocks around it, and its own
-among them (see `sublayer_keys`). Its tensors are named after that key, so their names stay the
-same however the rest of the model is traced.
+Each call has a key, such as "Encoder#1.Dense#2": for each block around it and then for itself, the
+class and the count of earlier calls of that class in the same block. Tensors are named after keys,
+so their names stay the same however the rest of the model is traced. Layer names would not do:
+automatic ones, such as "dense_7", change each time that a model is built.
 """
 
 import itertools
@@ -16,12 +17,11 @@ import tensorflow as tf
 
 from kquant.backend.calls import Call, KerasCall, with_mask
 from kquant.backend.keras_internals import (
+    Functional,
     RecordedCall,
     mask_of,
-    numbered,
     output_names,
     recorded_calls,
-    sublayer_keys,
 )
 from kquant.backend.trace import Trace
 from kquant.core import Graph, Interface, KQuantError, Node, Tensor, TensorSpec, first_line, ops
@@ -31,7 +31,7 @@ from kquant.layers.annotate import Annotate
 from kquant.tracing import recognize
 from kquant.tracing.decisions import Decisions, Judge
 from kquant.tracing.masks import masks_leaving_blocks
-from kquant.tracing.unroll import Unrolled, UnrollError, is_block
+from kquant.tracing.unroll import INHERITED, Unrolled, UnrollError, is_block
 
 
 def trace(model: keras.Model, inputs: Any, judge: Judge) -> tuple[Trace, Decisions]:
@@ -49,8 +49,9 @@ def trace(model: keras.Model, inputs: Any, judge: Judge) -> tuple[Trace, Decisio
     graph = graph.rewritten(replacements)
     calls = {node: tracer.calls[node] for node in graph.nodes}
     origins = [tracer.origins[node] for node in graph.nodes]
+    keys = [key for key in tracer.keys if key not in tracer.fallbacks]
     interface = _interface(model, graph, inputs, result)
-    traced = Trace(model, graph, interface, calls, origins, tracer.results)
+    traced = Trace(model, graph, interface, calls, origins, tracer.results, keys)
     return traced, Decisions(tracer.fallbacks, activations)
 
 
@@ -61,7 +62,6 @@ class _Scope:
     origin: Origin = field(default_factory=Origin)
     name: str = ""
     key: str = ""
-    sublayers: dict[int, str] = field(default_factory=dict)
 
 
 class _Tracer:
@@ -73,6 +73,7 @@ class _Tracer:
         self.origins: dict[Node, Origin] = {}
         self.results: dict[int, tuple[str, ...]] = {}
         self.fallbacks: dict[str, str] = {}
+        self.keys: list[str] = []
         self._call_counts, self._tensor_counts = Counter[str](), Counter[str]()
 
     def trace(self, inputs: Any) -> tuple[Graph, Any]:
@@ -81,14 +82,14 @@ class _Tracer:
         for tensor in flat_inputs:
             self.ids[id(tensor)] = self._new_tensor("input", recognize.tensor_type(tensor))
         try:
-            result = self.model(inputs, training=True)
+            result = self.model(inputs, training=INHERITED)
         except Exception as error:
             raise KQuantError(
                 f"The model cannot be called on inputs {inputs}: {first_line(error)}. "
                 "Check that it runs in float, on data shaped like the calibration data."
             ) from error
         outputs = [tensor for tensor in keras.tree.flatten(result) if tensor is not None]
-        self._walk(outputs, _Scope(sublayers={id(self.model): "model"}))
+        self._walk(outputs, _Scope())
         ends = tuple(self._ids_of(flat_inputs)), tuple(map(self._masked_output, outputs))
         return Graph(tuple(self.calls), self.tensors, *ends), result
 
@@ -118,10 +119,12 @@ class _Tracer:
 
     def _visit(self, call: RecordedCall, scope: _Scope) -> Sequence[str]:
         operation = call.operation
-        key = scope.key + scope.sublayers.get(id(operation), f"({type(operation).__name__})")
-        # No rule means the whole model.
+        key = scope.key + ("model" if operation is self.model else type(operation).__name__)
+        count, self._call_counts[key] = self._call_counts[key], self._call_counts[key] + 1
+        # Rules match the layers in the model, and never the model itself.
         origin = scope.origin if operation is self.model else _within(scope, operation)
-        at = _Scope(origin, scope.name + operation.name, numbered(key, self._call_counts))
+        at = _Scope(origin, scope.name + operation.name, f"{key}#{count}" if count else key)
+        self.keys.append(at.key)
         if not (reason := self.judge.float_reason(at.key, call)):
             if recognize.is_no_op(call):
                 return self._ids_of(call.tensors)
@@ -142,7 +145,7 @@ class _Tracer:
 
     def _enter(self, block: Any, unrolled: Unrolled, at: _Scope, outer: _Scope) -> list[str]:
         name = outer.name if block is self.model or isinstance(block, Annotate) else f"{at.name}/"
-        inside = _Scope(at.origin, name, f"{at.key}.", sublayer_keys(block))
+        inside = _Scope(at.origin, name, f"{at.key}.")
         self._walk(unrolled.outputs + unrolled.losses, inside)
         results = self._ids_of(unrolled.outputs)
         if unrolled.losses:
@@ -188,6 +191,8 @@ def _interface(model: keras.Model, graph: Graph, inputs: Any, result: Any) -> In
         types = (graph.tensors[tensor] for tensor in tensors)
         return tuple(TensorSpec(n, t.shape, t.dtype) for n, t in zip(names, types, strict=True))
 
+    if isinstance(model, Functional) and isinstance(result, list | tuple) and len(result) == 1:
+        (result,) = result  # As it does with real tensors.
     names = output_names(model)
     if isinstance(result, dict):
         paths = keras.tree.flatten_with_path(result)

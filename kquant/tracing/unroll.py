@@ -9,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 from keras import layers
 
+from kquant.backend.inference import in_float32, pinned_layers
 from kquant.backend.keras_internals import (
     Functional,
     RecordedCall,
@@ -18,7 +19,7 @@ from kquant.backend.keras_internals import (
     set_keras_mask,
 )
 from kquant.core import first_line
-from kquant.core.synthetic import made_up
+from kquant.core.synthetic import TRIAL_LENGTHS, made_up
 from kquant.layers.annotate import Annotate
 from kquant.layers.quantizers.activations import FakeQuantize
 from kquant.tracing.attention import AttentionCore, recorded_methods
@@ -27,8 +28,9 @@ from kquant.tracing.recognize import fallback_call, tensor_type
 
 _STOCK_BLOCKS = (layers.Lambda, layers.MultiHeadAttention)
 
-_TRIAL_LENGTHS = (32, 8, 128)
-"""Tried in turn for unknown heights, widths and lengths."""
+INHERITED = 1
+"""The `training` flag while tracing. It is true, but is not `True`: a call that has a real boolean
+was given that by the model's own code."""
 
 
 class UnrollError(Exception):
@@ -78,8 +80,8 @@ def _call_symbolically(call: RecordedCall) -> Unrolled:
             lambda y: None if y is None else keras.KerasTensor(y.shape, y.dtype), results[0]
         )
 
-    # In training mode, so that an inner `training=False` shows as the model's own choice.
-    kwargs = {**call.kwargs, "training": call.kwargs.get("training") is not False}
+    flag = call.kwargs.get("training")
+    kwargs = {**call.kwargs, "training": flag if isinstance(flag, bool) else INHERITED}
     # Going through `__call__` lets Keras fill in masks and the training flag as it always does.
     with (
         keras.StatelessScope() as scope,
@@ -98,7 +100,10 @@ def _call_symbolically(call: RecordedCall) -> Unrolled:
         raise UnrollError("its `call` draws random numbers or updates variables itself")
     if not all(isinstance(y, keras.KerasTensor) for y in outputs + losses):
         raise UnrollError("it has an output or a loss that does not depend on its inputs")
-    return Unrolled(outputs, losses, recorded_calls(outputs + losses, _leaves(call)))
+    calls, pinned = recorded_calls(outputs + losses, _leaves(call)), pinned_layers(block)
+    for inner in (inner for inner in calls if inner.operation in pinned):
+        inner.kwargs["training"] = True
+    return Unrolled(outputs, losses, calls)
 
 
 def _restore_masks(call: RecordedCall) -> None:
@@ -109,7 +114,9 @@ def _restore_masks(call: RecordedCall) -> None:
 def check_unrolled(call: RecordedCall, unrolled: Unrolled) -> None:
     """Compare a block's calls with the block itself, on random input."""
     if not is_stock(call.operation, Functional, keras.Sequential, Annotate):
-        with warnings.catch_warnings(action="ignore"):  # About masks, on made-up input.
+        family = [call.operation, *inner_layers(call.operation)]
+        # The warnings are about masks, on made-up input.
+        with warnings.catch_warnings(action="ignore"), in_float32(family):
             _check(call, unrolled)
 
 
@@ -120,7 +127,7 @@ def _check(call: RecordedCall, unrolled: Unrolled) -> None:
     floats = (v for v in call.operation.weights if "float" in v.dtype)
     weights = [(v, v * 1.1 + (1e-3 if id(v) in held else 0.3)) for v in floats]
     generator = np.random.default_rng(0)
-    for length in _TRIAL_LENGTHS:
+    for length in TRIAL_LENGTHS:
         values = {key: _random(t, length, generator) for key, t in _leaves(call).items()}
         try:
             expected = [_replay([call], values, call.outputs, weights, mode) for mode in (0, 1)]

@@ -112,7 +112,9 @@ class FakeQuantize(StatefulLayer):
             self._follow(tf.stop_gradient(x), compile)
         if not self.spec.rounds:
             return inputs
-        log_scale = self.log_scale * (1 - self.frozen) if training and self.learn_step else None
+        log_scale = None
+        if training and self.learn_step:
+            log_scale = tf.where(is_set(self.frozen) | self.is_bypassed, 0.0, self.log_scale)
         bounds = self.spec.bounds if training else None
         scale = tf.where(self.is_bypassed, UNCALIBRATED_SCALE, self.scale)
         y, *rate = fake_quantize(x, scale, *self.limits(), bounds, log_scale, compile)
@@ -175,11 +177,13 @@ class FakeQuantize(StatefulLayer):
             specs = tuple(_nameless(member.spec) for member in members)
             state = [tf.convert_to_tensor(member.ranges) for member in members]
             equalization = tf.convert_to_tensor(self.scale_group.leader.equalization)
-            moved, *qparams = maybe_compiled(ranges.advance, compile=True)(
+            moved, is_masked, *qparams = maybe_compiled(ranges.advance, compile=True)(
                 specs, state, seen, measured, equalization, leads, self._log_scale()
             )
             self.ranges.assign(moved)
             self._assign(*qparams)
+            if self.bypassed is not None:  # With no calibration, this is where a mask shows.
+                self.bypassed.assign(tf.maximum(self.bypassed, is_masked))
 
         tf.cond(moves, update, lambda: None)
 

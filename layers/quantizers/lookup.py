@@ -1,5 +1,8 @@
 """Finds the qparams of any quantized tensor."""
 
+import operator
+from functools import reduce
+
 import numpy as np
 import tensorflow as tf
 
@@ -30,7 +33,7 @@ class QParamsLookup:
         return self._layout(tensor)[0]
 
     def is_bypassed(self, tensor: str) -> tf.Tensor:
-        return tf.reduce_any([source.is_bypassed for source in self.sources(tensor)])
+        return reduce(operator.or_, (source.is_bypassed for source in self.sources(tensor)))
 
     def is_rounded(self, tensor: str) -> bool:
         return self.sources(tensor)[0].spec.rounds

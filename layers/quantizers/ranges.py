@@ -19,6 +19,9 @@ FAST, SLOW = 0.2, 0.01
 NARROWEST = 2.0**-16
 """The least width of a channel, as a share of the widest one's."""
 
+MASK_FILL = -1e8
+"""A value this low in the first batch is a mask's, and leaves no scale for the live ones."""
+
 DEAD_WIDTH = 1e-3
 """The width given to a tensor that was always zero."""
 
@@ -48,7 +51,7 @@ def advance(
     leads: bool,
     log_scale: tf.Tensor,
 ) -> tuple[tf.Tensor, ...]:
-    """One training step of the first quantizer: its ranges, factors, scale and zero points.
+    """One training step of the first quantizer: its ranges, a mask flag, and its qparams.
 
     Args:
         quantizers, ranges: Its own, and if it `leads` a scale group, those of the others.
@@ -56,6 +59,7 @@ def advance(
         measured: Whether its ranges come from data already.
     """
     seen = extremes(x, equalization.shape[0])
+    is_masked = tf.cast(~measured & (tf.reduce_min(seen) <= MASK_FILL), tf.float32)
     # One overflowing batch, as happens in float16, must not poison the ranges.
     seen = bounded(specs[0], tf.where(tf.math.is_finite(seen), seen, ranges[0]))
     far_too_wide = 4 * tf.reduce_max(tf.abs(seen)) < tf.reduce_max(tf.abs(ranges[0]))
@@ -66,7 +70,7 @@ def advance(
         # With only one batch to go by, a factor starts halfway between its own and 1.
         needed = finest_equalization(list(zip(specs, [moved, *ranges[1:]], strict=True)))
         equalization = tf.where(measured, tf.maximum(equalization, needed), tf.sqrt(needed))
-    return moved, equalization, *fit(specs[0], moved, equalization, log_scale)
+    return moved, is_masked, equalization, *fit(specs[0], moved, equalization, log_scale)
 
 
 def clipping_rate(

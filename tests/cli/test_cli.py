@@ -320,3 +320,15 @@ def test_arrays_are_found_by_name_or_shape_and_thinned_evenly():
     np.savez("pair.npz", b=np.ones((100, 3)), a=rows, c=rows + 1)
     assert [x.shape for x in read("pair.npz", "", a, b)] == [(100, 2), (100, 3)]
     assert read("pair.npz", "--key c", a)[0, 0] == 1
+
+
+def test_12_bit_images_in_16_bit_files(cli, model):
+    os.mkdir("scans")
+    pixels = np.random.default_rng(0).integers(0, 4096, (16, 8, 8), "uint16")
+    for index, scan in enumerate(pixels):
+        Image.fromarray(scan).save(f"scans/{index}.png")
+    cli("convert model.keras --calibration scans --std 4095 -o int8.pb")
+    x = np.repeat(pixels[..., None], 3, -1) / 4095
+    assert_close(model(x), kquant.load("int8.pb")(x), 30)
+    error = cli("convert model.keras --calibration scans --preprocess unit -o int8.pb", fails=True)
+    assert "such as 4095" in error

@@ -265,3 +265,10 @@ def test_autotune_keeps_everything_in_int8_or_says_that_nothing_will_do():
     ]:
         with pytest.raises(kquant.KQuantError, match=message):
             kquant.autotune(model, *arguments, **options)
+
+
+def test_compare_leaves_a_stateful_model_as_it_was():
+    model = model_of((3, 4), layers.LSTM(4, stateful=True), batch_size=2)
+    x = samples(model, 4)
+    kquant.compare(model, quantized(model, x), x)
+    assert not any(np.any(state) for state in model.layers[-1].states)

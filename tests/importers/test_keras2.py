@@ -249,3 +249,18 @@ def test_a_tfmot_model_keeps_its_fashion_mnist_accuracy(tfmot, tmp_path):
     print(f"tfmot {expected:.2f}", *(f"{name} {value:.2f}" for name, value in found.items()))
     assert expected > 85
     assert all(abs(value - expected) <= 0.2 for value in found.values())
+
+
+def test_a_nested_quantize_aware_model_keeps_its_ranges(tfmot, tmp_path):
+    quantize = tfmot.quantization.keras.quantize_model
+    base = tf_keras.Sequential(
+        [tf_keras.Input(X.shape[1:]), layers.Conv2D(8, 3, activation="relu", name="conv")], "base"
+    )
+    head = tf_keras.Sequential(
+        [tf_keras.Input((10, 10, 8)), layers.Flatten(), layers.Dense(10)], "head"
+    )
+    inputs = tf_keras.Input(X.shape[1:])
+    nested = trained(tf_keras.Model(inputs, quantize(head)(quantize(base)(inputs))))
+    qmodel = kquant.from_tfmot(nested)
+    assert qmodel.export(tmp_path / "int8").int8_share == 1
+    assert_close(nested(X), kquant.load(tmp_path / "int8")(X), 30)

@@ -438,3 +438,28 @@ def test_named_inputs_and_outputs_train_by_name():
     x = {"a": X[:, 0, 0, :2], "b": X[:, 1, 1]}
     history = qmodel.fit(x, {"y": Y[:, :1], "z": Y}, verbose=0, callbacks=[Calibration(x)]).history
     assert history.keys() == {"loss", "y_loss", "z_loss"}
+
+
+@pytest.mark.parametrize("is_back_in_float", [False, True])
+def test_a_base_that_was_frozen_learns_once_it_is_unfrozen(is_back_in_float):
+    base = tiny_model()
+    base.name, base.trainable = "base", False
+    model = wrapped(keras.Sequential([keras.Input(X.shape[1:]), base, layers.Dense(3)]))
+    model = kquant.to_float(model) if is_back_in_float else model
+    model.get_layer("base").trainable = True
+    model.compile("adam", "mse")
+    fit(model)
+    assert not np.array_equal(
+        *(m.get_layer("conv").kernel for m in (base, model.get_layer("base")))
+    )
+
+
+def test_a_teacher_adds_to_a_subclass_s_own_loss():
+    class Penalized(keras.Sequential):
+        def compute_loss(self, x=None, y=None, y_pred=None, sample_weight=None, training=True):
+            return 100.0 + 0 * keras.ops.sum(y_pred)
+
+    model = Penalized([keras.Input(X.shape[1:]), layers.Dense(3)])
+    qmodel = quantized(model, X)
+    qmodel.compile(teacher=model)
+    assert 100 < qmodel.evaluate(X, verbose=0) < 100.01

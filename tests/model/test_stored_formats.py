@@ -105,7 +105,7 @@ def later_kquant(monkeypatch):
 
     monkeypatch.setattr(serialization, "Config", Config)
     monkeypatch.setattr(decisions, "check_unrolled", reversed_check)
-    monkeypatch.setattr(decisions, "find_activations", lambda graph, calls: {})
+    monkeypatch.setattr(decisions, "find_activations", lambda *_: {})
     monkeypatch.setattr(recognize, "_TRAINING_ONLY", (keras.layers.LayerNormalization,))
     return Config()
 
@@ -136,11 +136,32 @@ def test_weights_from_another_config_are_refused(folder):
         qmodel.load_weights(FIXTURES / folder / "residual.weights.h5")
 
 
+def test_refused_weights_change_nothing(tmp_path):
+    model = float_model("guarded")
+    x, _ = data(model)
+    qmodel = quantized(model, x)
+    before = qmodel(x)
+    model.save_weights(tmp_path / "float.weights.h5")
+    quantized(model, x, weight_bits=4).save_weights(tmp_path / "coarse.weights.h5")
+    for name, cause in {"float": "of a float model", "coarse": "another Config"}.items():
+        with pytest.raises(ValueError, match=cause):
+            qmodel.load_weights(tmp_path / f"{name}.weights.h5")
+        np.testing.assert_array_equal(qmodel(x), before)
+
+
+def test_a_layer_that_is_also_an_attribute(tmp_path):
+    model = float_model("blocks")
+    model.head = model.layers[-1]
+    x, _ = data(model)
+    (qmodel := quantized(model, x)).save(tmp_path / "model.keras")
+    np.testing.assert_array_equal(keras.models.load_model(tmp_path / "model.keras")(x), qmodel(x))
+
+
 def test_a_file_names_none_of_our_classes(tmp_path):
     kquant.quantize_model(float_model("blocks")).save_weights(tmp_path / "model.weights.h5")
     with h5py.File(tmp_path / "model.weights.h5") as file:
         assert set(file) == {"source", "vars"}
-        assert "model.StoredBlock.wide:0|weights|log_scale" in file["vars"]
+        assert "model.StoredBlock.Dense#1:0|weights|log_scale" in file["vars"]
 
 
 def checkpointed(qmodel, blank, folder):

@@ -47,7 +47,8 @@ def randomized(model):
         elif variable.name == "gamma":
             signs = generator.choice([1, 1, 1, -1], variable.shape)
             variable.assign(signs * generator.uniform(0.3, 2, variable.shape))
-    return settled(model, samples(model, 8, length=16))
+    has_norm = any(variable.name == "moving_mean" for variable in model.weights)
+    return settled(model, samples(model, 8, length=16)) if has_norm else model
 
 
 def conv(filters=8, size=3, **options):
@@ -181,3 +182,39 @@ def train_and_export(model, path, **options):
     qmodel.freeze_batch_norm()
     assert np.isfinite(qmodel.train_on_batch(x))
     return qmodel.export(path)
+
+
+FORMATS = ("int8", "int8.onnx", "int8.tflite")
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng(seed).standard_normal(shape, "float32")
+
+
+def exported(qmodel, folder, formats=FORMATS):
+    """The model in each format, loaded."""
+    for name in formats:
+        qmodel.export(folder / name)
+        yield kquant.load(folder / name)
+
+
+def by_channel(exact, actual, axis=-1):
+    """Each channel's SQNR about its mean, over the entries that no mask has filled.
+
+    It is written apart from kquant's own measure, so that it can catch that out.
+    """
+    exact, actual = (np.moveaxis(np.asarray(y, "float64"), axis, 0) for y in (exact, actual))
+    live = np.abs(exact) < 1e8
+    assert exact.shape == actual.shape and np.all(np.abs(actual[~live]) > 1e7)
+    pairs = ((want[kept], got[kept]) for want, got, kept in zip(exact, actual, live, strict=True))
+    return np.array([sqnr(want - want.mean(), got - want.mean()) for want, got in pairs])
+
+
+def assert_right_everywhere(model, x, folder, floor=30, formats=FORMATS, axis=-1, **options):
+    """Each channel of each file is within `floor` dB of the float model. Returns the qmodel."""
+    qmodel = quantized(model, x, **options)
+    exact = keras.tree.flatten(model(x))
+    for name, run in zip(formats, exported(qmodel, folder, formats), strict=True):
+        for want, got in zip(exact, keras.tree.flatten(run(x)), strict=True):
+            assert by_channel(want, got, axis).min() >= floor, (name, by_channel(want, got, axis))
+    return qmodel

@@ -270,6 +270,11 @@ def test_encoder(path, mode):
         assert sum(ops[kernel] for kernel in INTEGER_KERNELS) == 7
 
 
+def test_an_empty_batch_of_unknown_length(path):
+    quantized(model_of((None, 3), layers.Conv1D(4, 3))).export(path)
+    assert kquant.load(path)(np.zeros((0, 8, 3), "float32")).shape == (0, 6, 4)
+
+
 def test_one_dimensional_layers(path):
     assert_all_integer(check(models.audio_net(256, 16), path, 30))
 

@@ -1,0 +1,74 @@
+"""Writes an export, and writes it again if its runtime's own roundings lose too much."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import tensorflow as tf
+
+from kquant.converters.freeze import freeze
+from kquant.converters.ir import resource_users
+from kquant.converters.passes import optimize
+from kquant.converters.passes.propagate_nan import nan_inputs
+from kquant.core import KQuantError, first_line
+from kquant.core.blame import culprits
+from kquant.core.plan import exposed_tensors
+from kquant.exporting.verification import Check, Verdict
+from kquant.layers.simulation import Simulation
+from kquant.runtime.formats import SAVED_MODEL, Format
+from kquant.runtime.loading import load
+
+
+class Draft:
+    """A file that is not yet in place."""
+
+    def __init__(
+        self, simulation: Simulation, format: Format, path: Path, options: dict[str, Any]
+    ) -> None:
+        self._simulation, self._format, self._path, self._options = (
+            simulation,
+            format,
+            path,
+            options,
+        )
+        self.integer_io = bool(options.get("integer_io"))
+        self._exposed = set() if self.integer_io else exposed_tensors(simulation.graph)
+
+    def write(self, unrounded: Iterable[str] = ()) -> None:
+        simulation, is_tensorflow = self._simulation, self._format.target == "onednn"
+        graph = optimize(freeze(simulation, is_tensorflow, {*self._exposed, *unrounded}))
+        if self._format is not SAVED_MODEL and (users := resource_users(graph)):
+            raise KQuantError(
+                f"Layer {users[0].name!r} has a lookup table, draws random numbers or keeps a "
+                "state between calls, which only a SavedModel can. Export to a folder, or move "
+                "that out of the model."
+            )
+        interface = replace(
+            simulation.interface, nan_inputs=() if is_tensorflow else nan_inputs(graph)
+        )
+        try:
+            self._format.writer()(graph, interface, self._path, **self._options)
+        except (tf.errors.ResourceExhaustedError, tf.errors.PermissionDeniedError) as error:
+            raise OSError(first_line(error)) from error
+
+    def checked(self, check: Check) -> tuple[list[Verdict], set[str]]:
+        """The verdicts on the final draft, and the tensors that it had to leave unrounded."""
+
+        def is_sound(verdicts: list[Verdict]) -> bool:
+            return all(verdict.excess <= 0 and not verdict.fault for verdict in verdicts)
+
+        def rewritten(unrounded: set[str]) -> list[Verdict]:
+            self.write(unrounded)
+            return check.verdicts(load(self._path))
+
+        verdicts = check.verdicts(load(self._path))
+        if is_sound(verdicts) or self._format.target == "onednn" or self.integer_io:
+            return verdicts, set()
+        graph = self._simulation.graph
+        tensors = (*graph.inputs, *(node.output for node in graph.nodes))
+        suspects = [tensor for tensor in tensors if tensor not in self._exposed]
+        blamed = set(suspects)
+        if is_sound(rewritten(blamed)):
+            blamed = culprits(suspects, lambda aside: is_sound(rewritten(aside))) or set()
+        return rewritten(blamed), blamed
