@@ -55,8 +55,38 @@ def _convert(fallbacks: Sequence[Node], sources: Sequence[Value], sinks: Sequenc
     ]
     function = tf.function(run, autograph=False).get_concrete_function(*specs)
     with _quiet():
-        content = tf.lite.TFLiteConverter.from_concrete_functions([function]).convert()
-    return schema.ModelT.InitFromPackedBuf(content)
+        converter = tf.lite.TFLiteConverter.from_concrete_functions([_hide_zero_factors(function)])
+        return schema.ModelT.InitFromPackedBuf(converter.convert())
+
+
+def _hide_zero_factors(function: Any) -> Any:
+    """`x * 0` becomes `(x + 0) - (x + 0)`.
+
+    The converter would fold it to a constant, in which an unknown length becomes 0.
+    """
+    products = {
+        op.name
+        for op in function.graph.get_operations()
+        if op.type == "Mul" and not op.outputs[0].shape.is_fully_defined()
+        for factor in map(tf.get_static_value, op.inputs)
+        if factor is not None and not factor.any()
+    }
+    if not products:
+        return function
+    graph_def = function.graph.as_graph_def()
+    for node in [node for node in graph_def.node if node.name in products]:
+        total = graph_def.node.add(name=f"{node.name}/sum", op="AddV2", input=node.input)
+        total.attr["T"].CopyFrom(node.attr["T"])
+        node.op, node.input[:] = "Sub", [total.name] * 2
+
+    def run(*inputs: tf.Tensor) -> dict[str, tf.Tensor]:
+        sources, sinks = ([x.name for x in side] for side in (function.inputs, function.outputs))
+        fed = dict(zip(sources, [*inputs, *function.captured_inputs], strict=True))
+        outputs = tf.import_graph_def(graph_def, fed, sinks)
+        return {_key(place): y for place, y in enumerate(outputs)}
+
+    specs, _ = function.structured_input_signature
+    return tf.function(run, autograph=False).get_concrete_function(*specs)
 
 
 def _key(place: int) -> str:

@@ -8,7 +8,7 @@ from kquant.core import ops
 LARGEST_BLOCK = 1200
 """A kernel with more inputs is treated as independent blocks, which bounds time and memory."""
 
-_MOST_PRODUCTS = 1 << 24
+_MOST_PRODUCTS = 1 << 23
 """For one layer. A very wide one gets smaller blocks, down to a single channel each."""
 
 

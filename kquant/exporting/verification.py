@@ -144,6 +144,9 @@ class Check:
         if self._integer_io and got.dtype.kind == "f":  # All channels share one scale, as asked.
             figures = [sqnr(exact, got), sqnr(simulated, got), min(sqnr(exact, simulated), ENOUGH)]
         near_float, near_simulation, expected = figures
+        if got.dtype.kind == "f" and expected < FLOOR:  # The simulation may have no signal left.
+            moved = exact + (got - simulated)
+            near_simulation = max(near_simulation, OutputError().add(exact, moved).sqnr)
         assert self._inputs is not None
         tolerance = 3 + 9 / math.sqrt(len(self._inputs[0])) + 20 / math.sqrt(max(got.size, 1))
         excess = min(expected - tolerance, ENOUGH) - near_float if near_simulation < ENOUGH else 0

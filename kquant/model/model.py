@@ -82,6 +82,7 @@ class QuantizedModel(SavesOwnLayers):
         """As for any Keras model. With a `teacher`, training also imitates that model's
         outputs, and so needs neither labels nor a `loss`. The teacher is not saved."""
         self._context.teacher = None if teacher is None else Teacher(teacher)
+        self.loss = None  # Keras would keep the loss of an earlier call.
         super().compile(*args, **kwargs)
 
     def compile_from_config(self, config: dict[str, Any]) -> None:

@@ -32,6 +32,11 @@ def read(path: Path) -> tuple[Interface, Runner]:
     names = [spec.name for spec in session.get_inputs()]
 
     def run(inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+        if all(x.shape[:1] == (0,) and x.dtype.kind in "fiub" for x in inputs):
+            # A Reshape cannot infer a length from an empty batch.
+            results = run([np.zeros((1, *x.shape[1:]), x.dtype) for x in inputs])
+            pairs = zip(results, interface.outputs, strict=True)
+            return [y[:0] if spec.shape[:1] == (None,) else y for y, spec in pairs]
         return session.run(None, dict(zip(names, map(_decoded, inputs), strict=True)))
 
     return interface, run

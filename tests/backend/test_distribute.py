@@ -45,7 +45,9 @@ def on_two_cpus(folder):
         qmodel.export(f"{folder}/in_scope.pb")
     assert_close(qmodel(X), kquant.load(f"{folder}/in_scope.pb")(X), 30)
     with strategy.scope():
-        qmodel.compile(teacher=keras.Sequential([tiny_model(), keras.layers.Rescaling(2.0)]))
+        qmodel.compile(
+            teacher=keras.Sequential([kquant.to_float(qmodel), keras.layers.Rescaling(2.0)])
+        )
     # The student gives half of what the teacher does, so the noise is a quarter of the signal.
     assert abs(qmodel.evaluate(X, verbose=0) - 0.25) < 0.05
 

@@ -5,7 +5,17 @@ import numpy as np
 import pytest
 from keras import layers
 from models import samples, settled
-from support import PLAIN, TINY, assert_close, conv, integer_graph, model_of, quantized, round_trip
+from support import (
+    PLAIN,
+    TINY,
+    assert_close,
+    by_channel,
+    conv,
+    integer_graph,
+    model_of,
+    quantized,
+    round_trip,
+)
 
 import kquant
 from kquant import Config
@@ -47,9 +57,9 @@ def test_default_beats_plain_min_max_and_is_repeatable(tmp_path):
     assert held_out_sqnr(model, default) > held_out_sqnr(model, plain) + 1
     for first, second in zip(default.get_weights(), again.get_weights(), strict=True):
         np.testing.assert_array_equal(first, second)
-    assert default.export(tmp_path).calibration_sqnr == pytest.approx(
-        held_out_sqnr(model, default), abs=3
-    )
+    unseen = smooth_images(128, seed=1)
+    usual = np.median(by_channel(model(unseen), default(unseen)))
+    assert default.export(tmp_path).calibration_sqnr == pytest.approx(usual, abs=3)
     np.testing.assert_array_equal(kquant.to_float(default)(x), model(x))
 
 
@@ -68,7 +78,7 @@ def test_channel_scales_save_narrow_channels():
         return conv()(layers.BatchNormalization()(layers.DepthwiseConv2D(3)(layers.ReLU()(x))))
 
     model, x = settled(model_of((12, 12, 3), body), smooth_images(64)), smooth_images(96)
-    one, many = (quantized(model, x, channel_scales=on) for on in (False, True))
+    one, many = (quantized(model, x, channel_scales=on, force_int8=True) for on in (False, True))
     assert held_out_sqnr(model, many) > held_out_sqnr(model, one) + 12
 
 

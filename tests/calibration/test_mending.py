@@ -92,8 +92,9 @@ def test_a_rare_event_is_still_found_after_calibrating_on_negatives(tmp_path):
         > 0.5
         > model.predict(x[256:356], verbose=0).max()
     )
+    # Negatives score about 0.01 at most. A few positives still pass a hidden layer's range.
     for run in exported(quantized(model, x[256:356]), tmp_path):
-        assert np.mean(run(x)[defects > 0] > 0.5) > 0.95
+        assert np.mean(run(x)[defects > 0] > 0.5) > 0.9
 
 
 def by_variable():
@@ -207,11 +208,13 @@ def test_a_nan_that_the_model_reads_shows_in_its_sample_alone(mode, tmp_path):
 
 
 WIDE = """
-import resource, keras, kquant, numpy
+import keras, kquant, numpy
 layers = [keras.layers.Conv2D(32, 3, activation="relu"), keras.layers.Flatten()]
 model = keras.Sequential([keras.Input((128, 128, 3)), *layers, keras.layers.Dense(10)])
 qmodel = kquant.quantize_model(model, numpy.random.rand(64, 128, 128, 3))
-print(kquant.summary(qmodel).int8_share, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20)
+# Not `getrusage`, which starts from the parent's peak.
+(peak,) = (line.split()[1] for line in open("/proc/self/status") if line.startswith("VmHWM"))
+print(kquant.summary(qmodel).int8_share, int(peak) / 2**20)
 """
 
 

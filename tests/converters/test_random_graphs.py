@@ -1,32 +1,32 @@
-"""Random layer graphs, in a child process so that a crash is a failure that names its seed."""
+"""Random models, in a child process so that a crash is a failure that names its seed."""
 
 import pytest
 from support import run_python
 
-CHECK = (
-    "import sys; from support import random_graphs; random_graphs.check_all(map(int, sys.argv[1:]))"
-)
+CHECK = """
+import importlib, sys, keras
+check = importlib.import_module(f"support.{sys.argv[1]}").check
+for seed in sys.argv[2:]:
+    print("seed", seed, flush=True)
+    check(int(seed))
+    keras.backend.clear_session(free_memory=False)
+"""
 
-NOISY_SEED = 277
+
+def check_seeds(module, seeds):
+    assert run_python(CHECK, module, *seeds, timeout=1800).split()[-1] == str(seeds[-1])
 
 
-def check_seeds(seeds):
-    assert run_python(CHECK, *seeds).split()[-1] == str(seeds[-1])
+def test_random_graphs_match_the_reference():
+    check_seeds("random_graphs", [*range(12), 46, 87, 277])
 
 
-def test_random_graphs():
-    check_seeds(range(40))
+def test_random_models_match_their_float_answers():
+    check_seeds("random_models", range(12))
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("start", range(0, 2000, 250))
-def test_many_random_graphs(start):
-    check_seeds([seed for seed in range(start, start + 250) if seed != NOISY_SEED])
-
-
-@pytest.mark.sweep
-@pytest.mark.xfail(
-    strict=True, reason="it matches the reference, but batch norm magnifies two faint channels"
-)
-def test_the_noisy_graph():
-    check_seeds([NOISY_SEED])
+@pytest.mark.parametrize("module", ["random_graphs", "random_models"])
+@pytest.mark.parametrize("start", range(0, 2000, 100))
+def test_many(module, start):
+    check_seeds(module, range(start, start + 100))

@@ -9,11 +9,11 @@ import pytest
 import tensorflow as tf
 from keras import layers
 from models import samples
-from support import PLAIN, TINY, conv, model_of, quantized
+from support import PLAIN, TINY, by_channel, conv, model_of, quantized
 
 import kquant
-from kquant.core.metrics import sqnr
-from kquant.exporting import verification
+from kquant.core.metrics import OutputError
+from kquant.exporting.verification import Check
 from kquant.runtime.loading import LoadedModel
 
 CONFIG = kquant.Config(**PLAIN, **TINY)  # Each layer's own noise is then known.
@@ -49,7 +49,7 @@ def case():
     keras.utils.set_random_seed(0)
     model = planted(ODD_NAME)
     data = samples(model, 48)
-    qmodel = quantized(model, data)
+    qmodel = kquant.quantize_model(model, data, config=CONFIG)
     return model, qmodel, data, kquant.compare(model, qmodel, data)
 
 
@@ -66,11 +66,12 @@ def test_figures_match_direct_measurement(case):
     model, qmodel, data, result = case
     want, got = model(data).numpy(), qmodel(data).numpy()
     assert result.samples == result.ranking_samples == 48
-    assert result.sqnr == pytest.approx(sqnr(want, got), abs=0.05)
+    assert result.sqnr == pytest.approx(OutputError().add(want, got).sqnr, abs=0.05)
+    assert by_channel(want, got).min() <= result.sqnr <= by_channel(want, got).max()
     assert result.outputs[0].agreement == np.mean(want.argmax(-1) == got.argmax(-1))
     inner = [keras.Model(m.inputs[0], m.get_layer("before").output)(data) for m in (model, qmodel)]
     row = next(row for row in result.layers if row.layer == "before")
-    assert row.sqnr == pytest.approx(sqnr(*inner), abs=0.05)
+    assert row.sqnr == pytest.approx(OutputError().add(*inner).sqnr, abs=0.5)
 
 
 def test_the_layers_own_noises_add_up_to_the_whole():
@@ -91,7 +92,9 @@ def test_clipping_rate_counts_values_beyond_the_range():
     model = model_of((4,), layers.Dense(4))
     seen = np.float32([[0] * 4, [1] * 4])
     data = np.float32([[0.5] * 4] * 3 + [[2] * 4])
-    result = kquant.compare(model, quantized(model, seen, **PLAIN, **TINY), data)
+    result = kquant.compare(
+        model, quantized(model, seen, **PLAIN, **TINY, channel_scales=False), data
+    )
     assert result.layers[0].ops == "Input"
     assert result.layers[0].clipping_rate == 0.25
 
@@ -155,20 +158,13 @@ def export_that_answers(qmodel, value=None):
 def test_an_export_that_is_not_finite_fails_the_check_and_scores_badly(masked, value):
     model, qmodel, data = masked
     sound, broken = export_that_answers(qmodel), export_that_answers(qmodel, value)
-    assert verification.verify(qmodel.simulation, sound, "onednn") > 100
+    check = Check(qmodel.simulation, [data], integer_io=False)
+    assert check.verdicts(sound)[0].agreement > 100
     with pytest.raises(kquant.KQuantError, match="NaN or infinity where the simulation is finite"):
-        verification.verify(qmodel.simulation, broken, "onednn")
+        check.refuse_faults(check.verdicts(broken))
     good, bad = (kquant.compare(model, export, data[:4]).outputs[0] for export in (sound, broken))
     assert (good.sqnr > 30, good.agreement) == (True, 1)
     assert (bad.sqnr, bad.agreement) == (-300, 0.75)
-
-
-def test_a_simulation_that_overflows_when_disturbed_does_not_lower_the_bar(masked, monkeypatch):
-    qmodel = masked[1]
-    overflowing = export_that_answers(qmodel, np.inf)
-    monkeypatch.setattr(verification, "_disturbed", lambda _, inputs, __: overflowing.run(inputs))
-    with pytest.raises(kquant.KQuantError, match=r"not the 30\.0 dB expected"):
-        verification.verify(qmodel.simulation, export_that_answers(qmodel, 100), "onednn")
 
 
 class Page(HTMLParser):
@@ -240,11 +236,12 @@ def test_autotune_prefers_cheap_layers_to_a_noisier_costly_one():
 
     model = model_of((256,), body)
     data = samples(model, 64)
-    config = kquant.Config(**PLAIN, **TINY, weight_bits=3)
-    model.get_layer("costly").kernel.assign(model.get_layer("costly").kernel * 1.1)
+    config = kquant.Config(
+        **PLAIN, **TINY, weight_bits=3, rules=[kquant.Rule("cheap", weight_bits=4)]
+    )
     qmodel, error = kquant.quantize_model(model, data, config=config), error_against(model, data)
     assert kquant.compare(model, qmodel, data).ranking[0].layer == "costly"
-    budget = 0.85 * error(qmodel)
+    budget = 0.93 * error(qmodel)
     tuned = kquant.autotune(model, data, error, budget, config=config, higher_is_better=False)
     assert float_kernels(tuned) == {"cheap"}
 

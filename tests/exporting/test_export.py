@@ -21,8 +21,8 @@ from support.tiny import X, are_equal, ranges, tiny_model, values
 import kquant
 from kquant.converters.ir import IntLinear
 from kquant.core.metrics import sqnr
+from kquant.exporting import draft, staging
 from kquant.exporting import export as exporting
-from kquant.exporting import staging
 
 ONLY_TENSORFLOW = """
 import sys
@@ -100,7 +100,7 @@ def contents(folder):
 def test_tensorflow_alone_serves_it_and_no_input_crashes_it(qmodel, exports, tmp_path):
     inputs = [keras.Input((None, None, 8)) for _ in "ab"]
     sides = [conv(padding="valid")(x) for x in inputs]
-    summing = keras.Model(inputs, layers.ReLU()(layers.Add()(sides)))
+    summing = keras.Model(inputs, conv()(layers.ReLU()(layers.Add()(sides))))
     assert any("Add" in name for name in quantized(summing).export(tmp_path / "sum").fusions)
     np.save(tmp_path / "x.npy", X)
     run_python(ONLY_TENSORFLOW, exports / "int8", exports / "int8.pb", tmp_path / "sum", tmp_path)
@@ -134,7 +134,7 @@ def test_empty_batch_in_other_modes(mode, tmp_path):
 
 @pytest.mark.parametrize("name", ["int8", "int8.pb"])
 def test_wrong_scale_fails_the_check_and_keeps_the_old_export(qmodel, earlier, name, monkeypatch):
-    optimize = exporting.optimize
+    optimize = draft.optimize
 
     def faulty(graph):
         graph = optimize(graph)
@@ -143,7 +143,7 @@ def test_wrong_scale_fails_the_check_and_keeps_the_old_export(qmodel, earlier, n
         return graph
 
     before = contents(earlier)
-    monkeypatch.setattr(exporting, "optimize", faulty)
+    monkeypatch.setattr(draft, "optimize", faulty)
     with pytest.raises(kquant.KQuantError, match="does not match the simulation"):
         qmodel.export(earlier / name)
     assert contents(earlier) == before
@@ -238,7 +238,7 @@ def test_same_model_data_and_seed_give_the_same_integers():
 
 def test_model_past_the_size_limit_is_refused_early(qmodel, tmp_path, monkeypatch):
     monkeypatch.setattr(exporting, "SIZE_LIMIT", 100)
-    monkeypatch.delattr(exporting, "freeze")
+    monkeypatch.delattr(draft, "freeze")
     with pytest.raises(kquant.KQuantError, match="stops at 2 GB"):
         qmodel.export(tmp_path / "int8")
 

@@ -263,4 +263,4 @@ def test_a_nested_quantize_aware_model_keeps_its_ranges(tfmot, tmp_path):
     nested = trained(tf_keras.Model(inputs, quantize(head)(quantize(base)(inputs))))
     qmodel = kquant.from_tfmot(nested)
     assert qmodel.export(tmp_path / "int8").int8_share == 1
-    assert_close(nested(X), kquant.load(tmp_path / "int8")(X), 30)
+    assert_close(nested(X), kquant.load(tmp_path / "int8")(X), 28)  # tfmot rounds its output.

@@ -34,7 +34,7 @@ def test_moves(kind, tmp_path):
         mixed = move("mixed")(in_float(x))
         further_down = layers.Permute((2, 1, 3), name="further_down")(mixed)
         return [
-            in_float(after_int8),
+            conv()(in_float(after_int8)),
             conv()(after_int8),
             conv()(before_int8),
             conv()(before_int8),

@@ -55,6 +55,11 @@ def conv(filters=8, size=3, **options):
     return layers.Conv2D(filters, size, **{"padding": "same", **options})
 
 
+def headed(body):
+    """`body` with an int8 head on each result. An output is never rounded, and these then are."""
+    return lambda x: keras.tree.map_structure(lambda y: layers.Dense(4)(y), body(x))
+
+
 def quantized(model, data=None, **options):
     """`model` calibrated with the default Config, apart from `options`."""
     config = kquant.Config(**options)
@@ -75,7 +80,7 @@ def assert_close(expected, actual, floor):
     for want, got in zip(keras.tree.flatten(expected), keras.tree.flatten(actual), strict=True):
         assert np.shape(want) == np.shape(got)
         assert np.array_equal(np.isfinite(want), np.isfinite(got))
-        assert sqnr(want, got) >= floor
+        assert sqnr(want, got) >= floor, f"{sqnr(want, got):.1f} dB, not {floor:.1f}"
 
 
 def round_trip(model, path, data=None, floor=25, **options):

@@ -23,15 +23,21 @@ def random_model(seed):
     keras.utils.set_random_seed(seed)
     rng = random.Random(seed)
     inputs = keras.Input((rng.randint(6, 12), rng.randint(6, 12), rng.choice([1, 3, 4, 8])))
-    tensors = [inputs]
-    for _ in range(rng.randint(3, 9)):
-        x = rng.choice(tensors[-3:])
-        tensors.append(rng.choice(_BLOCKS)(rng, x, tensors))
+    tensors = grown(rng, inputs, BLOCKS, rng.randint(3, 9))
     outputs = [tensors[-1], *rng.sample(tensors[1:-1], rng.randint(0, 2))]
     if rng.random() < 0.4:
         flat = rng.choice([layers.Flatten, layers.GlobalAveragePooling2D])()(outputs[0])
         outputs[0] = layers.Dense(5, activation=rng.choice([None, "relu", "gelu"]))(flat)
     return randomized(keras.Model(inputs, outputs))
+
+
+def grown(rng, first, blocks, count):
+    """`first`, and `count` tensors that `blocks` make, each from one of the latest."""
+    tensors = [first]
+    for _ in range(count):
+        x = rng.choice(tensors[-3:])
+        tensors.append(rng.choice(blocks)(rng, x, tensors))
+    return tensors
 
 
 def _finish(rng, x):
@@ -101,7 +107,7 @@ def _norm(rng, x, _):
     return _finish(rng, layers.BatchNormalization()(x))
 
 
-_BLOCKS = [_conv, _conv, _conv, _residual, _residual, _combine, _concat, _pad, _pool, _move, _norm]
+BLOCKS = [_conv, _conv, _conv, _residual, _residual, _combine, _concat, _pad, _pool, _move, _norm]
 
 
 def check(seed):
@@ -119,10 +125,3 @@ def check(seed):
     if qmodel.simulation.config.target == "onednn":
         assert_groups_match_reference(qmodel, [x[:2]])
     assert_close(model(x), actual, 12)
-
-
-def check_all(seeds):
-    for seed in seeds:
-        print("seed", seed, flush=True)  # The last line names the seed of a crash.
-        check(seed)
-        keras.backend.clear_session(free_memory=False)

@@ -111,10 +111,11 @@ def test_the_proof_catches_a_layer_that_is_recognized_wrongly(monkeypatch):
     assert_close(model(IMAGES), qmodel(IMAGES), 28)
 
 
-def test_the_proof_catches_dropout_that_is_taken_to_be_off(monkeypatch):
+def test_the_check_catches_dropout_that_is_taken_to_be_off(monkeypatch, tmp_path):
     monkeypatch.setattr(recognize, "always_trains", lambda call: False)
     model = model_of((8, 8, 4), lambda x: conv()(layers.Dropout(0.3)(x, training=True)))
-    assert is_reported_as_disproven(kquant.quantize_model(model))
+    with pytest.raises(kquant.KQuantError, match="does not match"):
+        quantized(model, IMAGES).export(tmp_path / "int8.pb")
 
 
 @pytest.mark.parametrize("when", ["calibrate", "fit"])

@@ -12,8 +12,7 @@ from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
 from keras import layers
 from models import samples
-from support import assert_close, conv, integer_graph, model_of, quantized, reference
-from support.random_graphs import random_model
+from support import assert_close, conv, headed, integer_graph, model_of, quantized, reference
 
 import kquant
 from kquant.converters.ir import IntLinear
@@ -46,11 +45,13 @@ class Exported:
         assert set(delegate["outputs"]) == set(graph.outputs)
 
     def assert_integer_inside(self):
-        """Floats go no further than the conversions at the two ends."""
+        """Floats go no further than the input's conversion, and the last layer's result."""
         assert self.counts["QUANTIZE"] == self.counts["DEQUANTIZE"] == 1
         floats = [op for op in self.ops if self.tensors[op["outputs"][0]]["dtype"] == np.float32]
-        assert {op["op_name"] for op in floats} <= {"MUL", "ADD", "DEQUANTIZE"}
-        assert len(floats) <= 5
+        *conversions, last = floats
+        assert {op["op_name"] for op in conversions} <= {"MUL", "ADD", "DEQUANTIZE", "PAD"}
+        assert len(conversions) <= 5
+        assert last["op_name"] in KERNELS and self.tensors[last["inputs"][1]]["dtype"] == np.int8
 
     def assert_int8_weights(self, qmodel):
         """Each kernel is stored as int8, and no float constant is as large as the largest."""
@@ -165,7 +166,7 @@ def test_pixels_with_a_zero_point_for_each_channel_pad_with_real_zeros(export):
 def test_encoder_has_int8_matmuls_between_float_layers(export):
     qmodel, file = checked(export, models.encoder(8, 32, 1))
     matmuls = [op for op in file.ops if op["op_name"] == "FULLY_CONNECTED"]
-    assert [file.tensors[op["inputs"][0]]["dtype"] for op in matmuls] == [np.int8] * 7
+    assert [file.tensors[op["inputs"][1]]["dtype"] for op in matmuls] == [np.int8] * 7
     file.assert_int8_weights(qmodel)
 
 
@@ -223,12 +224,12 @@ def test_moves_run_on_codes(export, move):
 
 def with_channels_unlike(body):
     """A quantized model with channels of very different widths, some of them mostly negative."""
-    model = model_of((8, 8, 4), lambda x: conv(size=1)(body(conv(16, name="first")(x))))
+    model = model_of((8, 8, 4), headed(lambda x: conv(size=1)(body(conv(16, name="first")(x)))))
     kernel, _ = model.get_layer("first").get_weights()
     gains, bias = np.geomspace(0.2, 8, 16), np.tile([0, -4], 8)
     model.get_layer("first").set_weights([kernel * gains, bias])
     x = samples(model, 32)
-    qmodel = quantized(model, x)
+    qmodel = quantized(model, x, **PLAIN)
     for quantizer in qmodel.simulation.quantizers.values():
         quantizer.refit(quantizer.finest_equalization())
     return qmodel, x
@@ -237,7 +238,7 @@ def with_channels_unlike(body):
 def error_in_steps(file, qmodel, x, channels=slice(None)):
     """The last conv's input against the reference's: the root mean square in planned steps."""
     graph = integer_graph(qmodel)
-    tensor = [node for node in graph.nodes if isinstance(node.op, IntLinear)][-1].input
+    tensor = [node for node in graph.nodes if isinstance(node.op, IntLinear)][-2].input
     resolver = OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
     plain = Interpreter(
         str(file.path),
@@ -245,7 +246,7 @@ def error_in_steps(file, qmodel, x, channels=slice(None)):
         experimental_preserve_all_tensors=True,
     )
     plain.get_signature_runner()(**{file.run.interface.inputs[0].name: x})
-    last = [op for op in file.ops if op["op_name"] in KERNELS][-1]
+    last = [op for op in file.ops if op["op_name"] in KERNELS][-2]
     expected = reference.run(graph, [x])[tensor][..., channels].astype(float)
     actual = plain.get_tensor(last["inputs"][0])[..., channels].astype(float)
     expected, actual = (qvalues - qvalues.mean((0, 1, 2)) for qvalues in (expected, actual))
@@ -294,27 +295,13 @@ def test_a_mean_is_within_a_step(export, shape):
     assert np.sqrt(np.mean(errors**2)) < 1
 
 
-def check_random(export, seed):
-    model = random_model(seed)
-    x = samples(model, 16, seed)
-    qmodel = quantized(model, x, target=["onednn", "litert"][seed % 2])
-    graph = integer_graph(qmodel)
-    values = reference.run(graph, [x])
-    assert_close([values[tensor] for tensor in graph.outputs], export(qmodel).run(x), 20)
-
-
-@pytest.mark.parametrize("seed", [*range(10), 22, 191])
-def test_random_graphs(export, seed):
-    check_random(export, seed)
-
-
 def test_the_scales_in_the_file_are_ours(export):
-    model = model_of((8, 8, 8), lambda x: conv()(layers.DepthwiseConv2D(3)(conv_relu(x))))
+    model = model_of((8, 8, 8), headed(lambda x: conv()(layers.DepthwiseConv2D(3)(conv_relu(x)))))
     qmodel = quantized(model, target="litert", channel_scales=False)
     graph, file = integer_graph(qmodel), export(qmodel)
     nodes = [node for node in graph.nodes if isinstance(node.op, IntLinear)]
     kernels = [op for op in file.ops if op["op_name"] in KERNELS]
-    for node, op in zip(nodes, kernels, strict=True):
+    for node, op in zip(nodes[:-1], kernels[:-1], strict=True):
         x, weights, _, y = (file.tensors[index] for index in (*op["inputs"], *op["outputs"]))
         for tensor, qparams in ((x, graph.qparams(node.input)), (y, graph.qparams(node.output))):
             assert tensor["quantization"] == (qparams.scale[0], qparams.zero_point[0] - 128)
@@ -329,11 +316,12 @@ def test_the_scales_in_the_file_are_ours(export):
 def test_channel_profiles_fold_within_one_step(export, size, padding):
     def body(x):
         x = conv(size=size, strides=2, padding=padding)(x * np.float32([0.1, 1, 5]))
-        return layers.BatchNormalization()(x)
+        return layers.Dense(8, name="same")(layers.BatchNormalization()(x))
 
     model = model_of((10, 12, 3), body)
+    model.get_layer("same").set_weights([np.eye(8), np.zeros(8)])
     x = samples(model, 32)
-    qmodel = kquant.quantize_model(model, x, config=kquant.Config(target="litert"))
+    qmodel = quantized(model, x, target="litert")
     graph = integer_graph(qmodel)
     steps = graph.qparams(graph.producer(graph.outputs[0]).input).scale
     errors = np.abs(export(qmodel).run(x) - reference.run(graph, [x])[graph.outputs[0]]) / steps
@@ -454,7 +442,7 @@ def test_applications(export, name):
     if name == "MobileNetV3Large":  # Unit noise would vanish in its own rescaling of pixels.
         x = 127.5 + 40 * x
         models.settled(model, x)
-    qmodel = kquant.quantize_model(model, x)
+    qmodel = quantized(model, x, force_int8=True)  # Deep random nets are chaotic.
     file = export(qmodel)
     file.assert_integer_inside()
     file.assert_delegated_whole()
@@ -463,9 +451,3 @@ def test_applications(export, name):
     integer = export(qmodel, integer_io=True)
     integer.assert_delegated_whole()
     assert np.float32 not in {tensor["dtype"] for tensor in integer.tensors.values()}
-
-
-@pytest.mark.sweep
-@pytest.mark.parametrize("seed", range(10, 200))
-def test_many_random_graphs(export, seed):
-    check_random(export, seed)

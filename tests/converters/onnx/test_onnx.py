@@ -16,7 +16,7 @@ import pytest
 import tensorflow as tf
 from keras import layers
 from onnx import numpy_helper
-from support import assert_close, conv, integer_graph, model_of, quantized, reference
+from support import assert_close, conv, headed, integer_graph, model_of, quantized, reference
 from support.random_graphs import random_model
 
 import kquant
@@ -76,7 +76,7 @@ def check(model, path, floor=25, **options):
 
 def check_deep(model, path, x):
     """A deep random net amplifies rounding, so it is held to its own quantization noise."""
-    qmodel = quantized(model, x)
+    qmodel = quantized(model, x, force_int8=True)
     qmodel.export(path)
     onnx.checker.check_model(path, full_check=True)
     floor = sqnr(model(x), qmodel(x)) - 3
@@ -136,14 +136,14 @@ def test_a_residual_net_is_integer_from_end_to_end(path):
 
 
 def test_weights_are_the_trained_codes_behind_a_per_channel_dequantize(path):
-    qmodel = quantized(model_of((6, 6, 4), chain(conv(5, activation="relu"), conv(7))))
+    qmodel = quantized(model_of((6, 6, 4), headed(chain(conv(5, activation="relu"), conv(7)))))
     qmodel.export(path)
     graph = onnx.load(path).graph
     stored = {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
     producers = {node.output[0]: node for node in graph.node}
     convs = [node for node in graph.node if node.op_type == "Conv"]
     trained = [node.op for node in integer_graph(qmodel).nodes if isinstance(node.op, IntLinear)]
-    for node, op in zip(convs, trained, strict=True):
+    for node, op in zip(convs, trained[:-1], strict=True):
         x, weights, bias = (producers[name] for name in node.input)
         assert {x.op_type, weights.op_type, bias.op_type} == {"DequantizeLinear"}
         qvalues, scale, zero_point = (stored[name] for name in weights.input)
@@ -303,7 +303,7 @@ def test_names_structure_and_unknown_sizes_are_kept(path):
 @pytest.mark.parametrize("groups", [1, 2])
 def test_a_layer_kept_in_float_stays_float(path, groups):
     kept = conv(name="kept", groups=groups, activation="relu")
-    model = model_of((6, 6, 8), chain(conv(activation="relu"), kept, conv()))
+    model = model_of((6, 6, 8), headed(chain(conv(activation="relu"), kept, conv())))
     ops = check(model, path, rules=[kquant.Rule("kept", mode="float")], channel_scales=False)
     assert ops["QLinearConv"] == 2 and sum(ops[kind] for kind in FLOAT_CONVS) == 1
 
@@ -395,15 +395,8 @@ def test_right_without_vnni(path):
     assert agreement("0", reduce_range=True) > 50
 
 
-COARSE_PARTIAL = pytest.mark.xfail(
-    strict=True, reason="ONNX rounds a conv before its residual, here to steps wider than the sum's"
-)
-
-
 @pytest.mark.sweep
-@pytest.mark.parametrize(
-    "seed", [pytest.param(n, marks=COARSE_PARTIAL) if n in (46, 87) else n for n in range(10, 200)]
-)
+@pytest.mark.parametrize("seed", range(10, 200))
 def test_many_random_graphs(path, seed):
     test_random_graphs(path, seed)
 

@@ -6,11 +6,13 @@ import pytest
 from keras import layers, ops
 from models import application, samples
 from support import (
+    PLAIN,
     assert_close,
     assert_groups_match_reference,
     assert_nodes_match_reference,
     conv,
     count,
+    headed,
     integer_graph,
     kernel_counts,
     model_of,
@@ -23,7 +25,7 @@ import kquant
 from kquant.converters.ir import Dequantize, Quantize
 
 SHAPE = (10, 10, 8)
-PLAIN, RELU = "Conv+BiasAdd+Requantize", "Conv+BiasAdd+Relu+Requantize"
+BIAS, RELU = "Conv+BiasAdd+Requantize", "Conv+BiasAdd+Relu+Requantize"
 SUM = "Conv+BiasAdd+Sum+Relu+Requantize"
 
 
@@ -54,7 +56,7 @@ def padded(layer, amounts=((0, 1), (2, 1))):
 @pytest.mark.parametrize(
     ("body", "expected"),
     [
-        pytest.param(lambda x: stem(conv()(x)), {PLAIN: 1, RELU: 1}, id="bias"),
+        pytest.param(lambda x: stem(conv()(x)), {BIAS: 1, RELU: 1}, id="bias"),
         pytest.param(lambda x: layers.ReLU(6)(norm(conv()(x))), {RELU: 1}, id="norm relu6"),
         pytest.param(
             lambda x: layers.ReLU()(norm(conv(dilation_rate=2)(x))),
@@ -98,18 +100,28 @@ def padded(layer, amounts=((0, 1), (2, 1))):
         ),
         pytest.param(
             lambda x: stem(layers.Concatenate()([conv()(x), stem(x)])),
-            {PLAIN: 1, RELU: 2, "ConcatV2": 1, "Depthwise+BiasAdd+Requantize": 1},
+            {BIAS: 1, RELU: 2, "ConcatV2": 1, "Depthwise+BiasAdd+Requantize": 1},
             id="concat of signed and unsigned",
-        ),
-        pytest.param(
-            lambda x: layers.Dense(4)(layers.Dense(8, "relu")(layers.Flatten()(stem(x)))),
-            {"MatMul+BiasAdd+Relu+Requantize": 1, "MatMul+BiasAdd+Dequantize": 1},
-            id="flatten, dense",
         ),
         pytest.param(
             lambda x: stem(layers.ReLU()(norm(stem(x)))),
             {RELU: 2, "Depthwise+BiasAdd+Relu+Requantize": 1},
             id="norm before conv",
+        ),
+    ],
+)
+def test_pattern(body, expected, tmp_path):
+    counts = checked(headed(body), tmp_path)
+    assert {label: counts[label] for label in expected} == expected
+
+
+@pytest.mark.parametrize(
+    ("body", "expected"),
+    [
+        pytest.param(
+            lambda x: layers.Dense(4)(layers.Dense(8, "relu")(layers.Flatten()(stem(x)))),
+            {"MatMul+BiasAdd+Relu+Requantize": 1, "MatMul+BiasAdd+Dequantize": 1},
+            id="flatten, dense",
         ),
         *(
             pytest.param(
@@ -122,7 +134,7 @@ def padded(layer, amounts=((0, 1), (2, 1))):
         pytest.param(lambda x: conv()(stem(x)), {"Conv+BiasAdd": 1}, id="unrounded output"),
     ],
 )
-def test_pattern(body, expected, tmp_path):
+def test_pattern_at_an_output(body, expected, tmp_path):
     counts = checked(body, tmp_path)
     assert {label: counts[label] for label in expected} == expected
 
@@ -181,7 +193,7 @@ def twins(x):
     ],
 )
 def test_residual(body, sums, copies, tmp_path):
-    counts = checked(body, tmp_path)
+    counts = checked(headed(body), tmp_path)
     assert (counts[SUM], counts["DeepCopy"]) == (sums, copies)
 
 
@@ -192,11 +204,11 @@ def test_float_tensor_is_quantized_once():
 
 
 def test_one_weight_scale_for_the_layer(tmp_path):
-    model = model_of(SHAPE, lambda x: stem(layers.ReLU()(norm(conv()(x)))))
+    model = model_of(SHAPE, headed(lambda x: stem(layers.ReLU()(norm(conv()(x))))))
     graph = integer_graph(round_trip(model, tmp_path, floor=20, per_channel=False))
     convs = [node for node in graph.nodes if hasattr(node.op, "weights")]
-    assert len(convs) == 2
-    for node in convs:
+    assert len(convs) == 3
+    for node in convs[:2]:
         assert len(set(node.op.scale / graph.qparams(node.output).scale)) == 1
 
 
@@ -228,7 +240,8 @@ def test_strides_are_hoisted_through_a_residual_block(tmp_path):
 def exported(tmp_path_factory):
     def export(name):
         path, model = tmp_path_factory.mktemp(name), application(name, 64)
-        qmodel = quantized(model, samples(model, 8))
+        # Deep random nets are chaotic, and calibration would rightly keep them in float.
+        qmodel = quantized(model, samples(model, 8), force_int8=True, **PLAIN)
         return qmodel, qmodel.export(path), kernel_counts(path)
 
     return export
@@ -237,7 +250,8 @@ def exported(tmp_path_factory):
 def test_resnet50(exported):
     qmodel, report, counts = exported("ResNet50")
     assert (count(counts, "Conv"), counts[SUM]) == (53, 16)
-    assert not any(counts[op] for op in ("Pad", "PadV2", "Relu", "AddV2", "FusedBatchNormV3"))
+    assert not any(counts[op] for op in ("Pad", "PadV2", "Relu", "FusedBatchNormV3"))
+    assert counts["AddV2"] == 1  # It passes a NaN on to the output.
     graph = integer_graph(qmodel)
     quantized_inputs = [node.input for node in graph.nodes if isinstance(node.op, Quantize)]
     pooled = [node.output for node in graph.nodes if node.name == "avg_pool"]
@@ -288,5 +302,6 @@ def test_squeeze_excite_stays_between_two_kernels(tmp_path, shape, activation):
     expected = reference.run(graph, [x])[graph.outputs[0]]
     assert_close(expected, kquant.load(tmp_path / "model")(x), 50)
     counts = kernel_counts(tmp_path / "model")
-    assert not {"Mean", "Sum", "Mul", "Sigmoid"} & counts.keys()
+    assert not {"Mean", "Mul", "Sigmoid"} & counts.keys()
+    assert counts["Sum"] == 1  # Of the input, to find a NaN.
     assert sum(count(counts, kernel) for kernel in ("Conv", "Depthwise", "MatMul")) == 2
