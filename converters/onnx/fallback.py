@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, cast
 
-import numpy as np
 import onnx
 import onnx_ir as ir
 import tensorflow as tf
@@ -18,6 +17,7 @@ import tf2onnx
 
 from kquant.backend import float_ops
 from kquant.converters.onnx.builder import OPSET
+from kquant.converters.onnx.missing_ops import mend_resize, translate
 from kquant.converters.onnx.values import QTensor, Real, Writer
 from kquant.core import Graph, KQuantError, Node, first_line, ops
 
@@ -115,7 +115,7 @@ class Fallbacks:
             ) from error
         graph = ir.from_proto(model).graph
         for node in list(graph):
-            _translate_fourier(graph, node)
+            translate(graph, node)
         for node in graph.all_nodes():
             # tf2onnx leaves an op that it cannot convert as it found it.
             if not _is_valid(node, graph.opset_imports):
@@ -125,39 +125,12 @@ class Fallbacks:
                     f"{node.op_type}, which tf2onnx cannot convert. {_REMEDY}"
                 )
             if node.op_type == "Resize":
-                _mend_resize(node)
+                mend_resize(node)
         return graph
 
     def _origin(self, converted: ir.Node) -> Node | None:
         scope = re.search(r"layer(\d+)/", converted.name or "")
         return list(self.nodes)[int(scope[1])] if scope else None
-
-
-def _translate_fourier(graph: ir.Graph, node: ir.Node) -> None:
-    """tf2onnx has no complex numbers. ONNX's DFT keeps their two parts on a last axis."""
-    made: list[ir.Node] = []
-
-    def add(op: str, *inputs: Any, **attributes: Any) -> ir.Value:
-        made.append(ir.node(op, inputs, attributes, name=f"{node.name}/{len(made)}"))
-        return made[-1].outputs[0]
-
-    if node.op_type == "RFFT":
-        signal = add("Unsqueeze", node.inputs[0], add("Constant", value_ints=[-1]))
-        add("DFT", signal, add("Squeeze", node.inputs[1]), axis=-2, onesided=1)
-    elif node.op_type in ("Real", "Imag"):
-        add(
-            "Gather",
-            node.inputs[0],
-            add("Constant", value_int=int(node.op_type == "Imag")),
-            axis=-1,
-        )
-    elif node.op_type == "ComplexAbs":
-        add("ReduceL2", node.inputs[0], add("Constant", value_ints=[-1]), keepdims=0)
-    if made:
-        node.outputs[0].type = node.outputs[0].shape = None
-        ir.convenience.replace_nodes_and_values(
-            graph, node, [node], made, node.outputs, made[-1].outputs
-        )
 
 
 def _is_valid(node: ir.Node, opsets: dict[str, int]) -> bool:
@@ -183,15 +156,6 @@ def _to_onnx(function: Callable[..., Any], specs: Sequence[tf.TensorSpec]) -> on
     return tf2onnx.convert.from_graph_def(
         frozen, input_names=inputs, output_names=outputs, opset=OPSET
     )[0]
-
-
-def _mend_resize(node: ir.Node) -> None:
-    """tf2onnx gives a fixed size as a ratio, and `floor(length * ratio)` can fall one short."""
-    for value in node.inputs[2:3]:
-        if value is not None and value.const_value is not None:
-            ratio = value.const_value.numpy()
-            larger = np.nextafter(ratio, np.float32("inf"))
-            value.const_value = ir.tensor(np.where(ratio * 1024 % 1 == 0, ratio, larger))
 
 
 def _is_fallback(op: Any) -> bool:

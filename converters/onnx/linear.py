@@ -22,7 +22,7 @@ def emit(out: Writer, graph: Graph, node: Node, inputs: Sequence[Any]) -> QTenso
     if op.linear.kind == "embedding":
         return _embedding(out, op, x)
     if isinstance(x, Real):
-        return _weights_only(out, op, x, shape)
+        return _activated(out, op, _weights_only(out, op, x, shape))
     qparams = graph.qparams(node.input)
     # ONNX Runtime's integer matmul can write floats, and its integer conv cannot.
     as_matmul = op.linear.window is None or (output.qparams is None and op.linear.is_pointwise)
@@ -48,6 +48,10 @@ def emit(out: Writer, graph: Graph, node: Node, inputs: Sequence[Any]) -> QTenso
         )
     else:
         y = _conv_integer(out, op, x, shape)
+    return _activated(out, op, y)
+
+
+def _activated(out: Writer, op: IntLinear, y: Real) -> Real:
     return out.result(out.add("Relu", out.settled(y)), y) if op.relu else y
 
 

@@ -106,7 +106,8 @@ class _ChannelSums:
         variance, level = np.maximum(power - shift**2, 0), (self._origin + shift) ** 2
         # A constant channel, or one that a relu nearly always cuts off, shows no scale of its own.
         is_flat = (variance <= 1e-12 * level) | (nonzero * count < np.maximum(0.1 * count, 4))
-        signal = np.where(is_flat, level + variance, variance)
+        # A layer can magnify float32's rounding, so a variance near that is no signal.
+        signal = variance + np.where(is_flat, level, 1e-9 * level)
         others = signal[~is_flat] if not is_flat.all() else signal
         # Of many channels, the faintest tenth are features that barely fire, and matter little.
         floor = np.where(is_flat, np.median(others), np.quantile(others, 0.1, method="lower"))

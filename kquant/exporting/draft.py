@@ -1,5 +1,6 @@
 """Writes an export, and writes it again if its runtime's own roundings lose too much."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
@@ -55,20 +56,26 @@ class Draft:
     def checked(self, check: Check) -> tuple[list[Verdict], set[str]]:
         """The verdicts on the final draft, and the tensors that it had to leave unrounded."""
 
-        def is_sound(verdicts: list[Verdict]) -> bool:
-            return all(verdict.excess <= 0 and not verdict.fault for verdict in verdicts)
-
         def rewritten(unrounded: set[str]) -> list[Verdict]:
             self.write(unrounded)
             return check.verdicts(load(self._path))
 
         verdicts = check.verdicts(load(self._path))
-        if is_sound(verdicts) or self._format.target == "onednn" or self.integer_io:
+        if not _excess(verdicts) or self._format.target == "onednn" or self.integer_io:
             return verdicts, set()
         graph = self._simulation.graph
         tensors = (*graph.inputs, *(node.output for node in graph.nodes))
         suspects = [tensor for tensor in tensors if tensor not in self._exposed]
         blamed = set(suspects)
-        if is_sound(rewritten(blamed)):
-            blamed = culprits(suspects, lambda aside: is_sound(rewritten(aside))) or set()
+        least = _excess(rewritten(blamed))
+        if least >= _excess(verdicts):  # Rounding is not the cause.
+            blamed = set()
+        else:
+            goal = least + 1 if least else 0
+            blamed = culprits(suspects, lambda aside: _excess(rewritten(aside)) <= goal) or set()
         return rewritten(blamed), blamed
+
+
+def _excess(verdicts: list[Verdict]) -> float:
+    """In dB: the most that an output loses beyond what is tolerated."""
+    return max([0, *(math.inf if verdict.fault else verdict.excess for verdict in verdicts)])

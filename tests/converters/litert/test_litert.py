@@ -12,7 +12,7 @@ from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
 from keras import layers
 from models import samples
-from support import assert_close, conv, headed, integer_graph, model_of, quantized, reference
+from support import PLAIN, assert_close, conv, headed, integer_graph, model_of, quantized, reference
 
 import kquant
 from kquant.converters.ir import IntLinear

@@ -321,6 +321,14 @@ def test_lengths_that_are_read_at_run_time_keep_the_biases(path):
     check(model_of((None, None, 3), body), path, 33)
 
 
+@pytest.mark.parametrize("function", [keras.ops.log1p, keras.ops.expm1])
+def test_functions_that_are_exact_near_zero(path, function):
+    model = model_of((6,), function)
+    x = np.float32([[1e-9, 1e-6, 1e-3, 0.5, 7, -1e-8]])
+    quantized(model, x).export(path)
+    np.testing.assert_allclose(kquant.load(path)(x), model(x), rtol=1e-3)
+
+
 def test_an_op_that_onnx_lacks_is_named(path):
     odd = layers.Lambda(lambda x: tf.math.lgamma(tf.abs(x) + 1), name="odd")
     qmodel = quantized(model_of((8,), chain(layers.Dense(8), odd, layers.Dense(2))))
