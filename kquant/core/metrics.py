@@ -14,6 +14,9 @@ import numpy as np
 COLLAPSE = 6.0
 """In dB. Below it the noise is a quarter of the signal's power, and answers change."""
 
+_TAIL = 1e-5
+"""Smaller values are the far tail of a gelu or a swish, which float32 itself computes roughly."""
+
 _WORST = 1e30
 """The ratio of a NaN. It is finite, so that results can still be ranked."""
 
@@ -106,6 +109,7 @@ class _ChannelSums:
         variance, level = np.maximum(power - shift**2, 0), (self._origin + shift) ** 2
         # A constant channel, or one that a relu nearly always cuts off, shows no scale of its own.
         is_flat = (variance <= 1e-12 * level) | (nonzero * count < np.maximum(0.1 * count, 4))
+        is_flat |= level + variance < _TAIL**2
         # A layer can magnify float32's rounding, so a variance near that is no signal.
         signal = variance + np.where(is_flat, level, 1e-9 * level)
         others = signal[~is_flat] if not is_flat.all() else signal

@@ -22,7 +22,7 @@ def test_random_graphs_match_the_reference():
 
 
 def test_random_models_match_their_float_answers():
-    check_seeds("random_models", [*range(8), 15, 53, 64, 108])
+    check_seeds("random_models", [*range(8), 15, 53, 64, 108, 341])
 
 
 @pytest.mark.sweep

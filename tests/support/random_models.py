@@ -211,7 +211,9 @@ def channel_figures(exact, actual):
     is_sparse = np.mean(exact == np.median(exact, 0), 0) > 0.8
     usual = np.median(signal[~is_sparse]) if not is_sparse.all() else np.mean(exact**2)
     floor = np.where(is_sparse, usual, usual / 100 if len(signal) > 5 else 0)
-    signal = np.maximum(signal, np.maximum(floor, 1e-9 * np.mean(exact**2, 0) + 1e-20))
+    power = np.mean(exact**2, 0)
+    constant = np.where(signal < 1e-9 * power, 1e-4 * power, 1e-10)
+    signal = np.maximum(signal, np.maximum(floor, constant))
     figures = 10 * np.log10(signal / (noise + 1e-40))
     return figures.min(), np.median(figures)
 
