@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from kquant.core import Graph, Node, QParams, ops
+from kquant.core.qparams import PAIR_LIMIT, pair_sums
 
 LARGEST_BIAS = 2.0**30
 """In units of the weights' scale. The rest of int32 is left for the sum."""
@@ -87,6 +88,19 @@ class IntLinear:
         weights, changed = qvalues.astype(np.int8), fitting != scale
         weights[..., changed] = np.rint(qvalues[..., changed] * (scale / fitting)[changed])
         return IntLinear(linear, weights, fitting.astype(np.float32), bias.astype(np.float32), relu)
+
+    @property
+    def overshoot(self) -> np.ndarray:
+        """For each output channel, its largest sum of a pair of weights over `PAIR_LIMIT`."""
+        weights, pairing = self.weights.astype(np.int16), self.linear.pairing
+        sums = 2 * weights if pairing == "any" else pair_sums(weights)
+        largest = np.abs(sums).reshape(-1, weights.shape[-1]).max(0, initial=0)
+        return largest / PAIR_LIMIT * (pairing != "none")
+
+    @property
+    def can_saturate(self) -> bool:
+        """Whether its sums can be wrong on an x86 CPU without VNNI."""
+        return bool(self.overshoot.max() > 1)
 
     @property
     def window(self) -> ops.Window:

@@ -151,6 +151,7 @@ class Simulation:
             op.kernel_shape,
             step.weight_bits,
             step.per_channel,
+            op.pairing if step.limits_pairs else "none",
             uses_gptq=self.config.compensated_rounding and step.mode == "static",
             learn_step=self.config.learn_steps,
             name="weight_quantizer",

@@ -101,8 +101,12 @@ def _unflatten(out: Writer, rows: QTensor, x: QTensor, shape: Shape, op: IntLine
 
 def _matmul(out: Writer, op: IntLinear, x: QTensor | Real) -> Real:
     """Not Gemm on rows: OpenVINO misplaces the scales of a float Gemm that is reshaped."""
-    scale = op.scale / x.declared.scale if isinstance(x, QTensor) else op.scale
-    weights = _dequantized(out, op.weights.reshape(op.weights.shape[-2:]), scale, 1)
+    matrix = op.weights.reshape(op.weights.shape[-2:])
+    if isinstance(x, QTensor):
+        weights = _dequantized(out, matrix, op.scale / x.declared.scale, 1)
+    else:  # Behind a DequantizeLinear, ONNX Runtime would round `x` to int8.
+        weights = out.cast(out.constant(matrix, np.int8), np.float32)
+        weights = out.add("Mul", weights, out.constant(op.scale))
     return Real(out.add("MatMul", out.floats(x), weights), x.rank, offset=op.bias)
 
 

@@ -11,18 +11,21 @@ from kquant.converters.ir import IntLinear
 from kquant.converters.onnx import linear, weightless
 from kquant.converters.onnx.fallback import Fallbacks
 from kquant.converters.onnx.values import Real, Writer
+from kquant.converters.passes.limit_pairs import assert_exact, limit_pairs
 from kquant.converters.passes.merge_stem_pixels import merge_stem_pixels
 from kquant.converters.passes.split_padding import pad_in_float, split_padding
 from kquant.core import Graph, Interface, Node, TensorSpec
-from kquant.runtime.onnx import INTERFACE_KEY
+from kquant.runtime.onnx import EXACT_KEY, INTERFACE_KEY
 
 IR_VERSION = 8
 """The oldest for our opset, so that old runtimes open the file."""
 
 
 def write(graph: Graph, interface: Interface, path: Path) -> None:
+    graph = pad_in_float(merge_stem_pixels(limit_pairs(graph)))
     # OpenVINO gets the size of a strided 1x1 conv wrong if it pads.
-    graph = split_padding(pad_in_float(merge_stem_pixels(graph)), lambda _, w: max(w.size) == 1)
+    graph = split_padding(graph, lambda _, window: max(window.size) == 1)
+    assert_exact(graph)
     out = Writer()
     fallbacks = Fallbacks(out, graph)
 
@@ -42,7 +45,7 @@ def write(graph: Graph, interface: Interface, path: Path) -> None:
             ir.node("Identity", [out.settled(out.laid_out(y, False))], outputs=[output])
         )
         out.graph.outputs.append(output)
-    metadata = {INTERFACE_KEY: interface.to_json()}
+    metadata = {INTERFACE_KEY: interface.to_json(), EXACT_KEY: "true"}
     model = ir.Model(
         out.graph, ir_version=IR_VERSION, producer_name="kquant", metadata_props=metadata
     )

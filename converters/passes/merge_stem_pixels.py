@@ -78,4 +78,6 @@ def _widened(op: IntLinear, x: Tensor, y: Tensor, pixels: int) -> IntLinear | No
     wide = op.with_weights(weights).with_window(
         size=(rows, taps), strides=(op.window.strides[0], 1), padding=(amounts[0], (left, right))
     )
+    if wide.can_saturate and not op.can_saturate:  # Its channels have new neighbours.
+        return None
     return replace(wide, scale=np.tile(op.scale, phases), bias=np.tile(op.bias, phases))

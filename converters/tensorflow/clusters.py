@@ -1,6 +1,7 @@
-"""Clusters the elementwise nodes between int8 kernels, so that XLA runs each lot in one pass."""
+"""Gathers light nodes into clusters, so that XLA compiles each lot as one program."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from kquant.converters.ir import Dequantize, IntLinear, Quantize
@@ -16,23 +17,28 @@ class Cluster:
     nodes: tuple[Node, ...]
 
 
-def form_clusters(graph: Graph) -> Graph:
-    """Replace each group by one node whose op is a `Cluster`."""
-    level = _levels(graph)
+def form_clusters(graph: Graph, joins: Callable[[Node], bool]) -> Graph:
+    """Replace each connected group of the nodes that `joins` picks by one `Cluster` node."""
+    light = set(filter(joins, graph.nodes))
+    level = _levels(graph, light)
     members: dict[Node, list[Node]] = defaultdict(list)
-    leader = _connected(graph, level)
+    leader = _connected(graph, light, level)
     for node in graph.nodes:
         members[leader.get(node, node)].append(node)
     nodes = [
-        _cluster(graph, group) if _is_light(graph, first) else first
+        _cluster(graph, group) if first in light else first
         for first, group in sorted(members.items(), key=lambda item: level[item[0]])
     ]
     return Graph(tuple(nodes), graph.tensors, graph.inputs, graph.outputs)
 
 
-def _is_light(graph: Graph, node: Node) -> bool:
+def is_light(graph: Graph, node: Node, moves_qvalues: bool) -> bool:
+    """Whether it is bound by memory traffic. oneDNN's tensors are better moved by plain ops."""
     if isinstance(node.op, IntLinear):
         return node.op.input_scale is not None
+    if moves_qvalues and isinstance(node.op, (*ops.CARRIERS, ops.Concat)):
+        is_max_pool = isinstance(node.op, ops.Pool) and node.op.kind == "max"
+        return not (is_max_pool or isinstance(node.op, ops.Rearrange))
     if isinstance(node.op, ops.Pad):
         return graph.producer(node.input, Quantize) is not None
     on_floats = graph.tensors[node.input].qparams is None
@@ -43,33 +49,32 @@ def _is_light(graph: Graph, node: Node) -> bool:
     return isinstance(node.op, _LIGHT) or (on_floats and isinstance(node.op, ops.Concat))
 
 
-def _levels(graph: Graph) -> dict[Node, int]:
+def _levels(graph: Graph, light: set[Node]) -> dict[Node, int]:
     """Levels rise along every edge except between light nodes, so they give an order to run in."""
     level: dict[Node, int] = {}
     for node in graph.nodes:
         producers = filter(None, map(graph.producer, node.inputs))
-        is_light = _is_light(graph, node)
         level[node] = max(
-            (level[before] + (not (is_light and _is_light(graph, before))) for before in producers),
+            (level[before] + (not (node in light and before in light)) for before in producers),
             default=0,
         )
     # Bytes are cheaper to hand on than floats, so work waits for its light readers.
     for node in reversed(graph.nodes):
         readers = [reader for tensor in node.outputs for reader in graph.readers(tensor)]
-        can_wait = _is_light(graph, node) and not isinstance(node.op, Quantize | ops.GlobalMean)
-        if can_wait and readers and all(_is_light(graph, reader) for reader in readers):
+        can_wait = node in light and not isinstance(node.op, Quantize | ops.GlobalMean)
+        if can_wait and readers and all(reader in light for reader in readers):
             level[node] = min(level[reader] for reader in readers)
     return level
 
 
-def _connected(graph: Graph, level: dict[Node, int]) -> dict[Node, Node]:
+def _connected(graph: Graph, light: set[Node], level: dict[Node, int]) -> dict[Node, Node]:
     """For each light node, one representative of its cluster."""
     leader: dict[Node, Node] = {}
     for start in graph.nodes:
-        pending = [start] if _is_light(graph, start) else []
+        pending = [start] if start in light else []
         while pending:
             node = pending.pop()
-            if node not in leader and _is_light(graph, node) and level[node] == level[start]:
+            if node not in leader and node in light and level[node] == level[start]:
                 leader[node] = start
                 pending += filter(None, map(graph.producer, node.inputs))
                 pending += [reader for tensor in node.outputs for reader in graph.readers(tensor)]

@@ -7,14 +7,12 @@ import tensorflow as tf
 from kquant.backend.compiling import traced
 from kquant.converters.tensorflow.serving import Serving
 from kquant.core import Graph, Interface
-from kquant.runtime.session import require_kernels
 from kquant.runtime.tensorflow_names import INTERFACE_NODE, input_specs, tensor_names
 
 
-def write(graph: Graph, interface: Interface, path: Path) -> None:
+def write(graph: Graph, interface: Interface, path: Path, engine: str | None = None) -> None:
     """Placeholders and output nodes are named after the model's inputs and outputs."""
-    require_kernels()
-    serving, names = Serving(graph), tensor_names(interface)
+    serving, names = Serving(graph, engine), tensor_names(interface)
     with tf.Graph().as_default() as frozen:
         specs = input_specs(interface, names[: len(interface.inputs)])
         inputs = [tf.compat.v1.placeholder(spec.dtype, spec.shape, spec.name) for spec in specs]

@@ -23,6 +23,8 @@ def emit(
     """Quantized tensors come in as uint8, or as int8 less 128, and go out in their own dtype."""
     x, op = inputs[0], node.op
     qparams, output = graph.tensors[node.input].qparams, graph.tensors[node.output]
+    if qparams and output.qparams and not isinstance(op, IntLinear):
+        x, *_ = inputs = [stored_as(x, output.dtype) for x in inputs]
     match op:
         case Quantize():
             return [quantize(x, graph.qparams(node.output), output.dtype)]
@@ -54,7 +56,7 @@ def _mark_nan(y: tf.Tensor, sources: Sequence[tf.Tensor], by_sample: bool) -> tf
 
 
 def stored_zero_point(qparams: QParams, dtype: tf.DType | str) -> np.ndarray:
-    is_signed = tf.as_dtype(dtype) in (tf.int8, tf.qint8)
+    is_signed = tf.as_dtype(dtype) == tf.int8
     return qparams.zero_point - (QMID if is_signed else 0)
 
 
@@ -111,12 +113,30 @@ def _int_linear(
         y = tf.reshape(y, (-1, *output.shape[1:]))
     else:  # Grappler scales the weights once, and fuses the bias.
         y = tf.nn.bias_add(float_ops.linear(op.linear, x, kernel * op.scale), op.bias)
-    if len(inputs) > 1:
-        residual = graph.qparams(node.inputs[1])
-        y += centred(inputs[1], residual) * _shortest(residual.scale)
+    return finished(graph, node, y, inputs[1:])
+
+
+def finished(graph: Graph, node: Node, y: tf.Tensor, residuals: Sequence[tf.Tensor]) -> tf.Tensor:
+    """An IntLinear's result, from its real value before the residual, relu and rounding."""
+    output = graph.tensors[node.output]
+    for tensor, residual in zip(node.inputs[1:], residuals, strict=True):
+        y += centred(residual, graph.qparams(tensor)) * _shortest(graph.qparams(tensor).scale)
     if output.qparams:  # Saturation is the relu.
         return quantize(y, output.qparams, output.dtype)
-    return tf.nn.relu(y) if op.relu else y
+    return tf.nn.relu(y) if node.op.relu else y
+
+
+def unflattened(rows: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
+    """`rows` with the leading axes of `x`."""
+    leading, channels = x.shape[:-1].as_list(), rows.shape[-1]
+    if leading.count(None) > 1:
+        return tf.reshape(rows, tf.concat([tf.shape(x)[:-1], [channels]], 0))
+    return tf.reshape(rows, [*(length or -1 for length in leading), channels])
+
+
+def stored_as(x: tf.Tensor, dtype: str) -> tf.Tensor:
+    """The same quantized values as uint8 or int8, which differ in the top bit."""
+    return x if x.dtype == dtype else tf.bitcast(tf.bitcast(x, tf.uint8) ^ np.uint8(QMID), dtype)
 
 
 def _shortest(vector: np.ndarray) -> np.ndarray:

@@ -9,35 +9,38 @@ from kquant.converters.ir import resource_users
 from kquant.converters.tensorflow.serving import Serving
 from kquant.core import Graph, Interface, pack
 from kquant.core.interface import INTERFACE_FILE, plain_nest
-from kquant.runtime.session import require_kernels
 from kquant.runtime.tensorflow_names import argument_names, input_specs, result_names
 
 
-def write(graph: Graph, interface: Interface, path: Path) -> None:
-    """Endpoints as Keras's own export has them: `serve`, and the signature `serving_default`."""
-    require_kernels()
+def write(graph: Graph, interface: Interface, path: Path, engine: str | None = None) -> None:
+    """Endpoints as Keras's own export has them. `serve` uses XLA, and `serving_default` does not,
+    since TensorFlow Serving disables it."""
     specs = input_specs(interface, argument_names(interface))
     # A SavedModel's dicts can only have text as keys.
     input_nest, output_nest = (
         plain_nest(nest, str) for nest in (interface.input_nest, interface.output_nest)
     )
     # Traced here, once: saving traces the functions below again.
-    model = tf.function(Serving(graph), autograph=False).get_concrete_function(specs)
+    function = tf.function(Serving(graph, engine), autograph=False)
+    model = function.get_concrete_function(specs, tf.TensorSpec((), tf.bool))
 
     @tf.function(input_signature=[pack(input_nest, specs)], autograph=False)
     def serve(inputs: Any) -> Any:
         by_position = dict(zip(*map(tf.nest.flatten, (input_nest, inputs)), strict=True))
         flat = [by_position[index] for index in range(len(specs))]
-        return pack(output_nest, model(flat))
+        return pack(output_nest, model(flat, tf.constant(True)))
 
-    @tf.function(input_signature=specs, autograph=False)
-    def serving_default(*inputs: tf.Tensor) -> dict[str, tf.Tensor]:
-        return dict(zip(result_names(interface), model(list(inputs)), strict=True))
+    def signature(compiles: bool) -> Any:
+        def by_name(*inputs: tf.Tensor) -> dict[str, tf.Tensor]:
+            outputs = model(list(inputs), tf.constant(compiles))
+            return dict(zip(result_names(interface), outputs, strict=True))
+
+        return tf.function(by_name, input_signature=specs, autograph=False)
 
     module = tf.Module()
     module.serve = serve
     module.captured = [*model.variables, *(node.op.resources for node in resource_users(graph))]
-    signatures = dict.fromkeys(("serve", "serving_default"), serving_default)
+    signatures = {"serve": signature(True), "serving_default": signature(False)}
     options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
     tf.saved_model.save(module, str(path), signatures, options)
     (path / INTERFACE_FILE).parent.mkdir()

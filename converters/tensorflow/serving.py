@@ -1,6 +1,6 @@
-"""The exported function: the fast path and the portable path, and the choice between them."""
+"""The exported function: a compiled path, a path without XLA, and the choice between them."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -10,86 +10,79 @@ import tensorflow as tf
 
 from kquant.backend.compiling import traced
 from kquant.converters.ir import IntLinear, is_int8_linear
-from kquant.converters.passes.merge_siblings import merge_siblings
-from kquant.converters.passes.merge_stem_pixels import merge_stem_pixels
+from kquant.converters.passes.limit_pairs import assert_exact, limit_pairs
 from kquant.converters.passes.propagate_nan import propagate_nan
-from kquant.converters.tensorflow import batches, portable
-from kquant.converters.tensorflow.onednn import kernels
-from kquant.converters.tensorflow.onednn.emitter import FusedPath, plain
-from kquant.converters.tensorflow.onednn.lowering import is_matmul, lower, widen_groups
-from kquant.core import Graph, Node, ops
-from kquant.runtime.tensorflow_names import op_name
+from kquant.converters.tensorflow import batches
+from kquant.converters.tensorflow.lowering import lower
+from kquant.converters.tensorflow.paths import Path, WeightsOf
+from kquant.core import Graph, KQuantError, Node, ops
+from kquant.runtime.session import has_onednn
 
-Emit = Callable[[Node, Sequence[tf.Tensor]], list[tf.Tensor]]
-WeightsOf = Callable[[Node], tf.Tensor | None]
 Branch = Callable[[], list[tf.Tensor]]
-
-_NARROW_WEIGHT = 64
-"""With weights no larger, and uint8 inputs, sums are exact without VNNI too."""
 
 
 class Serving:
     """Made eagerly. Called while a function is traced, it adds the model and gives its outputs."""
 
-    def __init__(self, graph: Graph) -> None:
-        kernel_weights = [node.op.weights for node in graph.nodes if is_int8_linear(graph, node)]
-        self.has_kernels = bool(kernel_weights)
-        self.is_narrow = all(np.abs(weights).max() <= _NARROW_WEIGHT for weights in kernel_weights)
+    def __init__(self, graph: Graph, engine: str | None = None) -> None:
+        self._engine = engine = _checked_engine(engine)
         is_by_sample = batches.keeps_samples_apart(graph)
-        self.may_halve = self.has_kernels and is_by_sample
+        self._may_halve = is_by_sample and any(is_int8_linear(graph, n) for n in graph.nodes)
         graph = propagate_nan(graph, is_by_sample or batches.has_fixed_rows(graph))
-        graph = widen_groups(merge_stem_pixels(merge_siblings(graph)))
-        self.graph = _with_shared_functions(graph) if self.has_kernels else graph
-        self.lowered = lower(self.graph, allow_signed=not self.is_narrow)
+        graph = lower(limit_pairs(graph) if engine == "onednn" else graph)
+        if engine == "onednn":
+            assert_exact(graph)
+        self._graph = graph = _with_shared_functions(graph)
+        self._compiled, self._plain = (Path(graph, engine, compiles) for compiles in (True, False))
 
-    def __call__(self, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-        graph, weights_of = self.graph, _weight_constants(self.graph)
-        specs = [
-            tf.TensorSpec(graph.tensors[t].shape, graph.tensors[t].dtype) for t in graph.inputs
-        ]
-        inputs = [tf.ensure_shape(x, spec.shape) for x, spec in zip(inputs, specs, strict=True)]
-
-        def fast_path(inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-            return _fast_path(self.lowered, weights_of, inputs)
-
-        if not self.has_kernels:
-            return batches.never_empty(fast_path, inputs)
-        fast = _never_inlined(fast_path).get_concrete_function(specs)
-        whole = partial(fast, inputs)
-        slow = partial(batches.never_empty, partial(_portable_path, graph, weights_of), inputs)
+    def __call__(self, inputs: Sequence[tf.Tensor], compiles: Any = True) -> list[tf.Tensor]:
+        """`compiles` may be a tensor, so that endpoints with and without XLA share the weights."""
+        graph, weights_of = self._graph, _weight_constants(self._graph)
+        types = [graph.tensors[tensor] for tensor in graph.inputs]
+        inputs = [tf.ensure_shape(x, known.shape) for x, known in zip(inputs, types, strict=True)]
+        # XLA compiles anew for each size. Where oneDNN can run the others, only one is compiled.
+        shapes = [(self._engine == "onednn" and x.usual_shape) or x.shape for x in types]
+        is_known = self._engine == "xla" or all(None not in shape[1:] for shape in shapes)
         checks = [tf.size(x) > 0 for x in inputs]  # The kernels mislabel an empty batch's result.
-        usable = tf.reduce_all(checks if self.is_narrow else [*checks, kernels.sums_are_exact()])
-        if not self.may_halve:
-            return _choose(usable, whole, slow)
+        checks += [
+            tf.reduce_all(tf.shape(x)[1:] == shape[1:])
+            for x, shape, known in zip(inputs, shapes, types, strict=True)
+            if shape != known.shape
+        ]
+        usable = tf.reduce_all([compiles & is_known, *checks])
+
+        def branch(path: Path, shapes: Sequence[Any]) -> Callable[..., list[tf.Tensor]]:
+            specs = [tf.TensorSpec(shape, x.dtype) for shape, x in zip(shapes, types, strict=True)]
+            function = _never_inlined(lambda x: path(x, weights_of)).get_concrete_function(specs)
+            return partial(self._whole_or_halved, function)
+
+        plain = branch(self._plain, [x.shape for x in types])
+        otherwise = partial(batches.never_empty, plain, inputs)
+        if not is_known:
+            return otherwise()
+        return _choose(usable, partial(branch(self._compiled, shapes), inputs), otherwise)
+
+    def _whole_or_halved(self, function: Any, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+        inputs = [
+            tf.ensure_shape(x, y.shape) for x, y in zip(inputs, function.inputs, strict=False)
+        ]
+        if not self._may_halve:
+            return function(inputs)
+        is_small = ~batches.is_worth_halving(self._graph, inputs)
         return _choose(
-            usable & ~batches.is_worth_halving(graph, inputs),
-            whole,
-            lambda: _choose(usable, partial(batches.in_halves, fast, inputs), slow),
+            is_small, partial(function, inputs), partial(batches.in_halves, function, inputs)
         )
 
 
-def _fast_path(graph: Graph, weights_of: WeightsOf, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-    """XLA compiles anew for each size, so of unknown sizes only the usual one is compiled."""
-
-    def run(inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-        has_fixed_size = all(None not in x.shape[1:] for x in inputs)
-        return _run(graph, inputs, FusedPath(graph, weights_of, has_fixed_size).emit)
-
-    usual = [(x, graph.tensors[t].usual_shape) for x, t in zip(inputs, graph.inputs, strict=True)]
-    matches = [tf.reduce_all(tf.shape(x)[1:] == shape[1:]) for x, shape in usual if shape]
-    if not matches:
-        return run(inputs)
-    return _choose(
-        tf.reduce_all(matches),
-        lambda: run([tf.ensure_shape(x, shape or x.shape) for x, shape in usual]),
-        lambda: run(inputs),
-    )
-
-
-def _portable_path(
-    graph: Graph, weights_of: WeightsOf, inputs: Sequence[tf.Tensor]
-) -> list[tf.Tensor]:
-    return _run(graph, inputs, lambda node, x: portable.emit(graph, node, x, weights_of(node)))
+def _checked_engine(engine: str | None) -> str:
+    if engine not in (None, "onednn", "xla"):
+        raise KQuantError(f"`engine` must be 'onednn' or 'xla'; received {engine!r}.")
+    if engine == "onednn" and not has_onednn():
+        raise KQuantError(
+            "This build of TensorFlow has no fast oneDNN int8 kernels; x86-64 builds do. "
+            "Leave out `engine`, or pass `engine='xla'`, which runs on every CPU."
+        )
+    return engine or ("onednn" if has_onednn() else "xla")
 
 
 def _choose(condition: tf.Tensor, usually: Branch, otherwise: Branch) -> list[tf.Tensor]:
@@ -107,21 +100,21 @@ def _weight_constants(graph: Graph) -> WeightsOf:
     They are int8, since Grappler turns a qint8 constant into text and back, which takes seconds.
     """
     constants = {
-        id(node.op.weights): tf.constant(_stored_weights(graph, node), tf.int8, name="weights")
+        id(node.op.weights): tf.constant(_stored_weights(node), tf.int8, name="weights")
         for node in graph.nodes
         if isinstance(node.op, IntLinear)
     }
     return lambda node: constants[id(node.op.weights)] if isinstance(node.op, IntLinear) else None
 
 
-def _stored_weights(graph: Graph, node: Node) -> np.ndarray:
-    """The weights in their kernel's layout. The portable path reshapes the same constant."""
+def _stored_weights(node: Node) -> np.ndarray:
+    """The weights in oneDNN's layout. Other kernels reshape the same constant."""
     linear, weights = node.op.linear, node.op.weights
     if linear.kind == "embedding":
         return weights.T
     if linear.kind == "depthwise":
         return weights.reshape(*weights.shape[:-2], linear.groups, -1)
-    return weights.reshape(weights.shape[-2:]) if is_matmul(graph, node) else weights
+    return weights[None, None] if linear.kind == "dense" else weights
 
 
 def _with_shared_functions(graph: Graph) -> Graph:
@@ -135,17 +128,3 @@ def _with_shared_functions(graph: Graph) -> Graph:
         and not node.op.is_light
     }
     return graph.rewritten(shared)
-
-
-def _run(graph: Graph, inputs: Sequence[tf.Tensor], emit: Emit) -> list[tf.Tensor]:
-    def run_node(node: Node, operands: list[tf.Tensor]) -> Iterator[tf.Tensor]:
-        with tf.name_scope(op_name(node.name)):
-            results = emit(node, operands)
-        for tensor, value in zip(node.outputs, results, strict=True):
-            shape = tf.TensorShape(graph.tensors[tensor].shape)
-            if isinstance(node.op, ops.FloatFallback) and not value.shape.is_subtype_of(shape):
-                value = tf.ensure_shape(value, shape)  # The kernels trust what a layer declares.
-            value.set_shape(shape)
-            yield value
-
-    return list(map(plain, graph.run(inputs, run_node)))

@@ -25,6 +25,9 @@ class Hessian:
         block = min(LARGEST_BLOCK, max(_MOST_PRODUCTS // (linear.fan_in * linear.groups), 1))
         self.splits = min(-(-linear.fan_in // block), inputs)
         self.width = -(-inputs // self.splits)
+        if self.splits > 1 and linear.pairing == "neighbours":  # A pair stays in one block.
+            self.width += self.width % 2
+            self.splits = -(-inputs // self.width)
         blocks, size = linear.groups * self.splits, self.taps * self.width
         self.count = tf.Variable(0.0)
         self.origin = tf.Variable(tf.zeros((blocks, 1, size)))
@@ -84,6 +87,12 @@ class Hessian:
         kernel = blocks.reshape(self.linear.groups, self.splits, self.taps, self.width, -1)
         kernel = kernel.transpose(2, 1, 3, 0, 4).reshape(self.taps, self.splits * self.width, -1)
         return kernel[:, : self.linear.kernel_shape[-2]].reshape(self.linear.kernel_shape)
+
+    def partners(self) -> np.ndarray:
+        """For each input of a block, its neighbouring channel; -1 if it is an odd last one."""
+        neighbours = np.arange(self.width) ^ 1
+        places = np.arange(self.taps)[:, None] * self.width + neighbours
+        return np.where(neighbours < self.width, places, -1).ravel()
 
     def mean_response(self, kernel: np.ndarray) -> np.ndarray:
         """The mean of each output of `kernel`."""

@@ -11,7 +11,7 @@ from kquant.calibration.equalization import equalization_factors
 from kquant.calibration.gptq import gptq
 from kquant.calibration.hessian import Hessian
 from kquant.calibration.statistics import Statistics
-from kquant.calibration.weight_scales import best_log_scales
+from kquant.calibration.weight_scales import best_for_pairs, best_log_scales
 from kquant.core.qparams import largest_weight
 from kquant.layers.group import QuantizedGroup
 from kquant.layers.quantizers.ranges import bounded
@@ -64,7 +64,7 @@ class Recipe:
         group.weight_quantizer.reset()
         group.correction.assign(np.zeros(group.correction.shape))
         if hessian and self.compensated_rounding:
-            if group.weight_quantizer.limit < largest_weight(8):
+            if group.weight_quantizer.is_paired or group.weight_quantizer.limit < largest_weight(8):
                 _refine_scales(group, hessian)
             if group.weight_quantizer.gptq_offsets is not None:
                 _compensate(group, hessian, cancels_mean=not self.bias_correction)
@@ -82,10 +82,12 @@ def _scales(group: QuantizedGroup) -> np.ndarray:
 
 def _refine_scales(group: QuantizedGroup, hessian: Hessian) -> None:
     weights, scales = group.weight_quantizer, _scales(group)
-    columns = (-1, weights.log_scale.shape[0])
     scaled, importance = group.linear.kernel().numpy() / scales, hessian.variance() * scales**2
-    gains = best_log_scales(scaled.reshape(columns), importance.reshape(columns), weights.limit)
-    weights.log_scale.assign(gains)
+    columns = weights.log_scale.shape[0]
+    if weights.is_paired:
+        weights.log_scale.assign(best_for_pairs(scaled, importance, columns))
+    else:
+        weights.log_scale.assign(best_log_scales(scaled, importance, columns, weights.limit))
 
 
 def _compensate(group: QuantizedGroup, hessian: Hessian, cancels_mean: bool) -> None:
@@ -94,5 +96,6 @@ def _compensate(group: QuantizedGroup, hessian: Hessian, cancels_mean: bool) -> 
     if cancels_mean:
         covariance += hessian.mean().transpose(0, 2, 1) * hessian.mean()
     blocks = hessian.to_blocks(group.linear.kernel().numpy()), hessian.to_blocks(scales, fill=1.0)
-    qvalues = hessian.from_blocks(gptq(*blocks, covariance, weights.limit))
-    weights.set_qvalues(qvalues, group.linear.kernel(), group.fold())
+    partners = hessian.partners() if weights.is_paired else None
+    qvalues = gptq(*blocks, covariance, float(hessian.count), weights.limit, partners)
+    weights.set_qvalues(hessian.from_blocks(qvalues), group.linear.kernel(), group.fold())

@@ -10,6 +10,11 @@ from kquant.backend.data import Batch
 from kquant.calibration.statistics import on_batches
 from kquant.layers.simulation import Simulation
 
+_AT_ZERO = 0.4
+"""How much a value that a relu has cut off counts. Zero is exact, but a channel that seldom fires
+would get so wide a range that its weights, which carry that range, would coarsen all the others.
+Tuned on the CNNs of benchmarks/accuracy.py."""
+
 
 def sensitivities(simulation: Simulation, batches: Sequence[Batch]) -> dict[str, np.ndarray]:
     """For each rounded tensor and channel, the output noise power for each unit of its own.
@@ -59,6 +64,5 @@ def _channel_norms(y: tf.Tensor) -> tf.Tensor:
 
 
 def _power(gradient: tf.Tensor, x: tf.Tensor, channels: int) -> tf.Tensor:
-    # Zero is always exact, so what a relu has cut off takes no rounding error.
-    power = tf.where(tf.equal(x, 0), 0.0, tf.square(tf.convert_to_tensor(gradient)))
+    power = tf.square(tf.convert_to_tensor(gradient)) * tf.where(tf.equal(x, 0), _AT_ZERO, 1.0)
     return tf.reduce_sum(tf.reshape(power, (-1, channels)), 0)

@@ -8,6 +8,7 @@ from typing import Any, Literal
 import numpy as np
 
 from kquant.core.graph import Graph, Shape
+from kquant.core.qparams import Pairing
 
 Amounts = tuple[tuple[int, int], ...]
 """Elements added before and after, for each spatial axis."""
@@ -85,6 +86,15 @@ class Linear:
         return (
             self.groups == 1 and not self.pads and {*self.window.size, *self.window.strides} == {1}
         )
+
+    @property
+    def pairing(self) -> Pairing:
+        """With an odd width, pairs run across taps or groups, and differ between runtimes."""
+        inputs, outputs = self.kernel_shape[-2:]
+        if self.kind == "embedding" or (self.kind == "depthwise" and self.groups == outputs > 1):
+            return "none"
+        is_one_run = self.fan_in == inputs and self.groups == 1
+        return "neighbours" if inputs % 2 == 0 or is_one_run else "any"
 
     @property
     def fan_in(self) -> int:

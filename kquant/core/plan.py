@@ -9,8 +9,8 @@ from kquant.core.graph import Graph
 Role = Literal["stored", "shared", "observed"]
 
 ZeroPoint = Literal["channel", "tensor", "middle"]
-"""How free a signed tensor's zero point is: by channel, one for the tensor, or fixed at 128.
-A tensor that is never negative always has zero point 0."""
+"""How free a signed tensor's zero point is: by channel, one for the tensor, or, in format 1's
+plans, fixed at 128. A tensor that is never negative always has zero point 0."""
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,7 @@ class Step:
             int8 weights. "float" computes in float.
         reason: Why the step is not int8.
         pre_add, residual: The two sides of a fused add: the conv's own, and the other.
+        limits_pairs: Its weights obey `qparams.PAIR_LIMIT`.
     """
 
     nodes: tuple[str, ...]
@@ -32,6 +33,7 @@ class Step:
     per_channel: bool = True
     pre_add: str | None = None
     residual: str | None = None
+    limits_pairs: bool = False
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ folded into the weights and biases of its neighbours.
 """
 
 from dataclasses import dataclass
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -65,3 +66,16 @@ class QParams:
 def largest_weight(bits: int) -> int:
     """Weights are symmetric, so the most negative qvalue of `bits` bits goes unused."""
     return 2 ** (bits - 1) - 1
+
+
+PAIR_LIMIT = 128
+"""Without VNNI, x86 adds two products of uint8 and int8 in 16 bits (`vpmaddubsw`). That cannot
+saturate if the two weights add up to no more than this, since 255 * 128 < 2**15."""
+
+Pairing = Literal["none", "neighbours", "any"]
+"""Which weights a runtime may add so: none, those of input channels 2j and 2j + 1, or any two."""
+
+
+def pair_sums(weights: Any) -> Any:
+    """Of neighbouring input channels, for an array or a tensor. An odd last one has no pair."""
+    return weights[..., :-1:2, :] + weights[..., 1::2, :]

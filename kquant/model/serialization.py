@@ -21,7 +21,16 @@ FORMAT_VERSION = 2
 
 # In the order of the dataclasses' fields. A new field goes last, and its default must be how
 # kquant behaved without it.
-_STEP = ("nodes", "mode", "reason", "weight_bits", "per_channel", "pre_add", "residual")
+_STEP = (
+    "nodes",
+    "mode",
+    "reason",
+    "weight_bits",
+    "per_channel",
+    "pre_add",
+    "residual",
+    "limits_pairs",
+)
 _QUANTIZER = ("tensor", "role", "bounds", "zero_point", "uniform", "follows", "pixels", "skipped")
 
 _DESCRIPTION = "description"

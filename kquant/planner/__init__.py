@@ -18,12 +18,14 @@ def plan(
     """Plan a traced graph. `origins` has one entry for each node.
 
     Args:
-        is_format_1: Plan as that format's files of weights imply, which may round the outputs.
+        is_format_1: Plan as that format's files of weights imply, which may round the outputs
+            and do not limit pairs of weights.
     """
     target = TARGETS[config.target]
     settings = dict(zip(graph.nodes, config.settings(origins), strict=True))
     exposed = set() if is_format_1 else exposed_tensors(graph)
-    placement = Placement(graph, find_chains(graph, settings, exposed), settings, target, exposed)
+    chains = find_chains(graph, settings, exposed)
+    placement = Placement(graph, chains, settings, target, exposed, is_format_1)
     specs = choose_quantizers(placement, config.channel_scales)
     return Plan(
         placement.steps(), skip_small_layers(placement, specs) if target.weighs_cost else specs

@@ -33,8 +33,9 @@ class Placement:
         settings: Mapping[Node, Settings],
         target: Target,
         exposed: set[str],
+        is_format_1: bool,
     ) -> None:
-        self.exposed, self._is_format_1 = exposed, not exposed
+        self.exposed, self.is_format_1 = exposed, is_format_1
         self.graph, self.settings, self.target = graph, settings, target
         self._chain_of = {node: chain for chain in chains for node in chain.nodes}
         self.static_chains = [
@@ -74,12 +75,12 @@ class Placement:
 
     def _selects(self, node: Node) -> bool:
         """Whether it drops channels or fill values, so that quantizing is better done after it."""
-        if isinstance(node.op, ops.Pool) and not self._is_format_1:
+        if isinstance(node.op, ops.Pool) and not self.is_format_1:
             return (
                 node.op.kind == "max"
                 and self.graph.producer(node.input, ops.FloatFallback) is not None
             )
-        if self._is_format_1 or not isinstance(node.op, ops.Slice | ops.Rearrange):
+        if self.is_format_1 or not isinstance(node.op, ops.Slice | ops.Rearrange):
             return False
         x, y = (self.graph.tensors[tensor].shape for tensor in (node.input, node.output))
         return not ops.keeps_channels(node.op, x, y)
@@ -145,7 +146,7 @@ class Placement:
     def _place_chain(self, chain: Chain) -> None:
         output = chain.output
         is_dense = chain.head.op.kind == "dense"
-        may_float = self.target.has_float_outputs or (is_dense and not self._is_format_1)
+        may_float = self.target.has_float_outputs or (is_dense and not self.is_format_1)
         if output in self.exposed:
             stored = False
         elif chain.residual or not may_float:
@@ -197,7 +198,9 @@ class Placement:
                 mode = "weights_only" if chain.head.op.kind == "embedding" else chosen.mode
                 members = tuple(member.output for member in chain.nodes)
                 weights = chosen.weight_bits, chosen.per_channel
-                steps.append(Step(members, mode, "", *weights, chain.pre_add, chain.residual))
+                added = chain.pre_add, chain.residual
+                limits_pairs = mode != "weights_only" and not self.is_format_1
+                steps.append(Step(members, mode, "", *weights, *added, limits_pairs))
         return tuple(steps)
 
     def _why_float(self, node: Node) -> str:

@@ -22,7 +22,7 @@ def choose_quantizers(placement: Placement, channel_scales: bool) -> tuple[Quant
             or "uniform" in constraints[tensor]
             or graph.tensors[tensor].shape[-1:] in ((None,), ())
         )
-        zero_point = _zero_point(graph, tensor, constraints[tensor])
+        zero_point = _zero_point(placement, tensor, constraints[tensor])
         spec = QuantizerSpec(tensor, role, _bounds(graph, tensor), zero_point, uniform)
         if role == "shared" and not uniform and "summed" not in constraints[tensor]:
             spec = replace(spec, pixels=_pixels(graph, tensor))
@@ -84,13 +84,12 @@ def _constraints_on_sources(placement: Placement) -> dict[str, set[Constraint]]:
     return constraints
 
 
-def _zero_point(graph: Graph, tensor: str, constraints: set[Constraint]) -> ZeroPoint:
+def _zero_point(placement: Placement, tensor: str, constraints: set[Constraint]) -> ZeroPoint:
     if "padded" not in constraints:
         return "channel"
-    # Kernels pad with 0, which is a real zero in int8. But they only add uint8, and a swish
-    # would waste half of int8; those tensors get a free zero point, and are padded beforehand.
-    is_lopsided = graph.producer(tensor, ops.Activation) is not None
-    return "tensor" if "summed" in constraints or is_lopsided else "middle"
+    is_lopsided = placement.graph.producer(tensor, ops.Activation) is not None
+    is_centred = placement.is_format_1 and "summed" not in constraints and not is_lopsided
+    return "middle" if is_centred else "tensor"
 
 
 def _bounds(graph: Graph, tensor: str) -> tuple[float | None, float | None]:

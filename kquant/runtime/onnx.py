@@ -12,23 +12,28 @@ from kquant.core import Interface, Runner
 INTERFACE_KEY = "kquant.interface"
 """Where the model's metadata keeps its interface."""
 
+EXACT_KEY = "kquant.exact_sums"
+"""Its presence says that the file needs no session option. Those of kquant 0.3 and before do."""
+
 _FATAL = 4
 
 
-def session_options() -> onnxruntime.SessionOptions:
+def _open(path: Path, entries: dict[str, str]) -> onnxruntime.InferenceSession:
     options = onnxruntime.SessionOptions()
-    # Without VNNI, sums of uint8 times int8 saturate. There, and only there, this makes the
-    # weights uint8.
-    options.add_session_config_entry("session.x64quantprecision", "1")
-    # By default, a weights-only matmul would round its input to int8.
-    options.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "1")
     options.log_severity_level = _FATAL  # Errors are raised; they need not be printed too.
-    return options
+    for entry in entries.items():
+        options.add_session_config_entry(*entry)
+    return onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
 
 
 def read(path: Path) -> tuple[Interface, Runner]:
-    session = onnxruntime.InferenceSession(path, session_options(), ["CPUExecutionProvider"])
-    interface = Interface.from_json(session.get_modelmeta().custom_metadata_map[INTERFACE_KEY])
+    session = _open(path, {})
+    metadata = session.get_modelmeta().custom_metadata_map
+    interface = Interface.from_json(metadata[INTERFACE_KEY])
+    if EXACT_KEY not in metadata:
+        # Their sums saturate unless weights are uint8, and a weights-only matmul would round.
+        careful = ("session.x64quantprecision", "session.qdq_matmulnbits_accuracy_level")
+        session = _open(path, dict.fromkeys(careful, "1"))
     names = [spec.name for spec in session.get_inputs()]
 
     def run(inputs: Sequence[np.ndarray]) -> list[np.ndarray]:

@@ -4,6 +4,7 @@ TensorFlow caches oneDNN kernels on the thread that ran them, and XLA programs o
 execution shares both with the whole process, so there they would outlive the model.
 """
 
+import platform
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from copy import copy
@@ -21,17 +22,27 @@ from kquant.core import KQuantError, Runner
 Session: TypeAlias = tf.compat.v1.Session
 
 
-def require_kernels() -> None:
-    """Refuse, with a way out, on a build of TensorFlow that lacks the fused int8 ops."""
-    if op_def_registry.get("_FusedQuantizedConv2D") is None:
+CONV, DEPTHWISE = "_FusedQuantizedConv2D", "_FusedQuantizedDepthwiseConv2D"
+_ONEDNN_OPS = {CONV, DEPTHWISE, "_QuantizedMatMul"}
+
+
+def has_onednn() -> bool:
+    """macOS builds lack the fused ops. Arm builds have them, on slow kernels that can crash."""
+    is_x86 = platform.machine().lower() in ("x86_64", "amd64")
+    return is_x86 and op_def_registry.get(CONV) is not None
+
+
+def require_kernels(graph_def: tf.compat.v1.GraphDef) -> None:
+    """Refuse, with a way out, a graph that this build of TensorFlow cannot run."""
+    nodes = (node for function in graph_def.library.function for node in function.node_def)
+    if not has_onednn() and any(node.op in _ONEDNN_OPS for node in nodes):
         raise KQuantError(
-            "This build of TensorFlow has no oneDNN int8 kernels; x86-64 builds do. "
-            "Export to ONNX ('model.onnx') or LiteRT ('model.tflite') instead."
+            "The export uses oneDNN's int8 kernels, which only x86-64 builds of TensorFlow can "
+            "run. Export the model again with `engine='xla'`, which runs on every CPU."
         )
 
 
 def new_session() -> Session:
-    require_kernels()
     config = tf.compat.v1.ConfigProto(
         device_count={"GPU": 0},
         use_per_session_threads=True,
@@ -44,13 +55,15 @@ def new_session() -> Session:
 
 def load_signature(session: Session, folder: str, name: str) -> SignatureDef:
     """Load a SavedModel into `session`. The public function for this logs that it is deprecated."""
-    return SavedModelLoader(folder).load(session, [tf.saved_model.SERVING]).signature_def[name]
+    loader, tags = SavedModelLoader(folder), [tf.saved_model.SERVING]
+    require_kernels(loader.get_meta_graph_def_from_tags(tags).graph_def)
+    return loader.load(session, tags).signature_def[name]
 
 
 def runner(session: Session, feeds: Sequence[str], fetches: Sequence[str]) -> Runner:
     """Calls skip `Session.run`, whose Python costs more than a small model."""
     options = CallableOptions(feed=feeds, fetch=fetches)
-    # This evaluates the graph's constant test of the CPU, and so caches a kernel on its thread.
+    # This folds the graph's constants, which can cache a kernel on its thread.
     run = _on_new_thread(lambda: session._make_callable_from_options(options))
     # Results are views, which may be of an input, of each other or of the model's constants.
     return lambda inputs: list(map(copy, run(*inputs)))

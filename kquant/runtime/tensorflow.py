@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from kquant.core import Interface, KQuantError, Runner
 from kquant.core.interface import INTERFACE_FILE
-from kquant.runtime.session import load_signature, new_session, runner
+from kquant.runtime.session import load_signature, new_session, require_kernels, runner
 from kquant.runtime.tensorflow_names import (
     INTERFACE_NODE,
     argument_names,
@@ -36,7 +36,7 @@ def _read_saved_model(path: Path) -> tuple[Interface, Runner]:
     interface = Interface.from_json((path / INTERFACE_FILE).read_bytes())
     check_no_brackets(path)
     session = new_session()
-    signature = load_signature(session, str(path), "serving_default")
+    signature = load_signature(session, str(path), "serve")
     feeds = [signature.inputs[name].name for name in argument_names(interface)]
     fetches = [signature.outputs[name].name for name in result_names(interface)]
     return interface, runner(session, feeds, fetches)
@@ -46,6 +46,7 @@ def _read_graph_def(path: Path) -> tuple[Interface, Runner]:
     definition = tf.compat.v1.GraphDef.FromString(path.read_bytes())
     (stored,) = (node for node in definition.node if node.name == INTERFACE_NODE)
     interface = Interface.from_json(stored.attr["value"].tensor.string_val[0])
+    require_kernels(definition)
     session = new_session()
     with session.graph.as_default():
         tf.import_graph_def(definition, name="")

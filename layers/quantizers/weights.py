@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from kquant.core.qparams import largest_weight
+from kquant.core.qparams import PAIR_LIMIT, Pairing, largest_weight, pair_sums
 from kquant.layers.quantizers.rounding import maybe_compiled
 from kquant.layers.state import StatefulLayer
 
@@ -14,10 +14,12 @@ from kquant.layers.state import StatefulLayer
 class WeightQuantizer(StatefulLayer):
     """Quantizes `kernel * fold`, where `fold` carries the scales of the kernel's inputs.
 
-    The scale follows the largest weight of each channel as training moves it.
+    The scale follows each channel's largest weight, or largest pair, as training moves it.
 
     Attributes:
-        log_scale: Below 8 bits, a finer scale that clips the largest weights pays. Learned (LSQ).
+        limit: The largest integer weight.
+        is_paired: Neighbouring weights must also obey `PAIR_LIMIT`.
+        log_scale: A finer scale, which clips the largest weights. Learned (LSQ) below 8 bits.
         gptq_offsets: Whole steps that calibration adds to the rounded weights so that their errors
             cancel. They leave the float weights as they were.
     """
@@ -27,12 +29,14 @@ class WeightQuantizer(StatefulLayer):
         shape: tuple[int, ...],
         bits: int,
         per_channel: bool,
+        pairing: Pairing,
         uses_gptq: bool,
         learn_step: bool,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        self.limit = float(largest_weight(bits))
+        self.limit = float(min(largest_weight(bits), PAIR_LIMIT // (2 if pairing == "any" else 1)))
+        self.is_paired = pairing == "neighbours" and bits == 8 and shape[-2] > 1
         self.per_channel = per_channel
         self.learn_step = learn_step and bits < 8
         dtype = "int32" if tf.distribute.has_strategy() else "int8"  # Workers cannot share int8.
@@ -48,9 +52,10 @@ class WeightQuantizer(StatefulLayer):
         for variable in self.weights:
             variable.assign(tf.zeros(variable.shape, variable.dtype))
 
-    def _state(self) -> tuple[tf.Tensor, tf.Tensor, float, bool]:
+    def _state(self) -> tuple[tf.Tensor, tf.Tensor, float, bool, bool]:
         gptq_offsets = tf.convert_to_tensor(0 if self.gptq_offsets is None else self.gptq_offsets)
-        return gptq_offsets, tf.convert_to_tensor(self.log_scale), self.limit, self.per_channel
+        settings = self.limit, self.per_channel, self.is_paired
+        return gptq_offsets, tf.convert_to_tensor(self.log_scale), *settings
 
     def qvalues(self, kernel: tf.Tensor, fold: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """The integer weights, as floats, and the scale of each output channel."""
@@ -97,13 +102,33 @@ def _qvalues(
     log_scale: tf.Tensor,
     limit: float,
     per_channel: bool,
+    is_paired: bool,
 ) -> tuple[tf.Tensor, tf.Tensor]:
-    largest = tf.reduce_max(tf.reshape(tf.abs(folded), (-1, folded.shape[-1])), 0)
+    largest = _largest(folded)
+    if is_paired:  # Two weights that add up to 127 round to at most 128.
+        largest = tf.maximum(largest, _largest(pair_sums(folded)))
     if not per_channel:
         largest = tf.reduce_max(largest, keepdims=True)
     scale = tf.maximum(largest, 1e-30) * (1 / limit) * tf.exp(log_scale)
     rounded = tf.math.rint(folded * (1 / scale)) + tf.cast(gptq_offsets, tf.float32)
-    return tf.clip_by_value(rounded, -limit, limit), scale
+    qvalues = tf.clip_by_value(rounded, -limit, limit)
+    return _within_pair_limit(qvalues) if is_paired else qvalues, scale
+
+
+def _largest(x: tf.Tensor) -> tf.Tensor:
+    return tf.reduce_max(tf.reshape(tf.abs(x), (-1, x.shape[-1])), 0)
+
+
+def _within_pair_limit(qvalues: tf.Tensor) -> tf.Tensor:
+    """The two weights of a pair each give up half of its excess."""
+    total = pair_sums(qvalues)
+    excess = total - tf.clip_by_value(total, -PAIR_LIMIT, PAIR_LIMIT)
+    half = tf.floor(excess / 2)
+    *taps, pairs, outputs = excess.shape
+    cuts = tf.reshape(tf.stack([half, excess - half], -2), (*taps, 2 * pairs, outputs))
+    if qvalues.shape[-2] % 2:
+        cuts = tf.pad(cuts, [*[(0, 0)] * len(taps), (0, 1), (0, 0)])
+    return qvalues - cuts
 
 
 def _simulated(

@@ -3,6 +3,7 @@
 import numpy as np
 
 from kquant.calibration.gptq import gptq
+from kquant.core.qparams import PAIR_LIMIT, pair_sums
 
 
 def problem(correlation, blocks=2, inputs=70, outputs=5):
@@ -17,7 +18,7 @@ def test_correlated_inputs_let_errors_cancel():
     x, kernel, scales, hessian = problem(correlation=5)
     errors = [
         np.square(x @ (kernel - q)).mean()
-        for q in (np.rint(kernel), gptq(kernel, scales, hessian, 7))
+        for q in (np.rint(kernel), gptq(kernel, scales, hessian, 2000, 7))
     ]
     assert errors[1] < errors[0] / 4
 
@@ -25,13 +26,22 @@ def test_correlated_inputs_let_errors_cancel():
 def test_independent_inputs_round_to_nearest():
     _, kernel, scales, hessian = problem(correlation=0)
     np.testing.assert_array_equal(
-        gptq(kernel, scales / 2, hessian * np.eye(70), 127), np.rint(2 * kernel)
+        gptq(kernel, scales / 2, hessian * np.eye(70), 2000, 127), np.rint(2 * kernel)
     )
 
 
 def test_results_are_whole_and_within_the_limit_even_for_dead_inputs():
     _, kernel, scales, hessian = problem(correlation=5)
     hessian[:, :3] = hessian[:, :, :3] = 0
-    qvalues = gptq(kernel, scales, hessian, 3)
+    qvalues = gptq(kernel, scales, hessian, 2000, 3)
     np.testing.assert_array_equal(qvalues, np.clip(np.rint(qvalues), -3, 3))
     assert np.abs(qvalues).max() == 3
+
+
+def test_pairs_are_limited_and_what_is_clipped_is_made_up_for():
+    x, kernel, scales, hessian = problem(correlation=5, inputs=71)
+    kernel, partners = kernel * 12, np.append(np.arange(70) ^ 1, -1)
+    qvalues = gptq(kernel, scales, hessian, 2000, 127, partners)
+    assert np.abs(pair_sums(qvalues)).max() == PAIR_LIMIT < np.abs(pair_sums(kernel)).max()
+    trimmed = np.clip(np.rint(kernel), -64, 64)
+    assert np.square(x @ (kernel - qvalues)).mean() < np.square(x @ (kernel - trimmed)).mean() / 20

@@ -1,127 +1,76 @@
-"""The fast path: the lowered graph on the fused int8 kernels."""
+"""Int8 layers and pools on oneDNN's kernels."""
 
-from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 import tensorflow as tf
 
 from kquant.backend import float_ops
-from kquant.backend.compiling import traced
 from kquant.converters.ir import IntLinear, Quantize
 from kquant.converters.tensorflow import portable
 from kquant.converters.tensorflow.clusters import Cluster
 from kquant.converters.tensorflow.onednn import kernels
-from kquant.converters.tensorflow.onednn.lowering import ActivatedMatMul, is_matmul
 from kquant.converters.tensorflow.onednn.ownership import owners
-from kquant.core import QMID, Graph, Node, ops
+from kquant.core import Graph, Node, ops
 from kquant.core.cost import elements
 
-_QUANTIZED = {"uint8": tf.quint8, "int8": tf.qint8, "int32": tf.qint32, "float32": tf.float32}
-_PLAIN = {tf.quint8: tf.uint8, tf.qint8: tf.int8, tf.qint32: tf.int32}
-
-_WORTH_COMPILING = 2048
-"""Elements a sample, below which an XLA launch costs more than it saves."""
+_QUANTIZED = {"uint8": tf.quint8, "int8": tf.qint8, "int32": tf.qint32}
+_PLAIN = {tf.quint8: tf.uint8, tf.qint32: tf.int32}
 
 
-class FusedPath:
+class OneDnn:
     """Emits nodes. Tensors stay in the kernels' own dtypes until an ordinary op reads them."""
 
-    def __init__(
-        self, graph: Graph, weights_of: Callable[[Node], tf.Tensor], compiles: bool
-    ) -> None:
-        self.graph, self.weights_of, self.compiles = graph, weights_of, compiles
-        self.owners = owners(graph)
-        self.batch_of = _batch_sources(graph)
+    def __init__(self, graph: Graph) -> None:
+        self.graph, self.owners, self.batch_of = graph, owners(graph), _batch_sources(graph)
 
-    def emit(self, node: Node, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-        graph, op = self.graph, node.op
-        in_int8 = graph.tensors[node.input].qparams is not None
-        if isinstance(op, Cluster):
-            return self._cluster(node, inputs)
-        if in_int8 and isinstance(op, IntLinear):
-            kernel = self._matmul if is_matmul(graph, node) else self._conv
-            return [kernel(node, *inputs)]
-        if in_int8:
-            inputs = [_stored_as(x, graph.tensors[node.output].dtype) for x in inputs]
-        # oneDNN's pools cannot pad explicitly.
-        if in_int8 and isinstance(op, ops.Pool) and not op.window.pads_explicitly:
-            return [kernels.pool(_quantized(inputs[0]), op)]
-        return portable.emit(graph, node, [plain(x) for x in inputs], self.weights_of(node))
-
-    def _cluster(self, cluster: Node, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-        graph, nodes = self.graph, cluster.op.nodes
-        if len(nodes) == 1 and _fits_quantize_op(graph, nodes[0]):
-            scale = float(graph.qparams(cluster.output).scale[0])
-            out_type = _QUANTIZED[graph.tensors[cluster.output].dtype]
-            return [kernels.quantize(inputs[0], scale, out_type)]
-
-        shapes = [x.shape for x in inputs] + [graph.tensors[y].shape for y in cluster.outputs]
-        is_worth_it = max(map(elements, shapes)) >= _WORTH_COMPILING
-        compiles = self.compiles and is_worth_it and (len(nodes) > 1 or not _is_one_op(nodes[0]))
-        readers = Counter(tensor for node in nodes for tensor in node.inputs)
-
-        def emit(node: Node, operands: list[tf.Tensor]) -> list[tf.Tensor]:
-            results = portable.emit(graph, node, operands, self.weights_of(node))
-            is_shared = isinstance(node.op, Quantize) and readers[node.output] > 1
-            return [kernels.computed_once(*results)] if compiles and is_shared else results
-
-        def run(*arguments: tf.Tensor) -> list[tf.Tensor]:
-            return Graph(nodes, graph.tensors, cluster.inputs, cluster.outputs).run(arguments, emit)
-
-        return (traced(run, jit_compile=True) if compiles else run)(*map(plain, inputs))
-
-    def _factors(self, node: Node, x: tf.Tensor) -> tuple[np.ndarray, np.ndarray]:
-        """The multiplier and bias in output steps, with every zero point folded in."""
-        graph, y = self.graph, self.graph.tensors[node.output]
-        x_zero, y_zero = (
-            QMID * (dtype in (tf.int8, tf.qint8)) for dtype in (x.dtype, tf.as_dtype(y.dtype))
+    def is_supported(self, node: Node) -> bool:
+        op, output = node.op, self.graph.tensors[node.output]
+        if isinstance(op, Quantize) and output.qparams:
+            is_simple = output.qparams.has_one_scale and output.qparams.has_zero_point(0)
+            return is_simple and output.dtype == "uint8" and 1 <= len(output.shape) <= 5
+        is_kernel = isinstance(op, IntLinear) or (
+            isinstance(op, ops.Pool) and not op.window.pads_explicitly
         )
-        op = node.op
-        if len(node.inputs) > 1:
-            residual = graph.qparams(node.inputs[1])
-            op = replace(op, bias=op.bias - residual.zero_point * residual.scale.astype(np.float64))
-        return op.requantization(graph.qparams(node.input), x_zero, y.qparams, y_zero)
+        return is_kernel and self.graph.tensors[node.input].qparams is not None
 
-    def _matmul(self, node: Node, x: tf.Tensor) -> tf.Tensor:
-        inputs, outputs = node.op.weights.shape[-2:]
-        out_type = _QUANTIZED[self.graph.tensors[node.output].dtype]
-        rows = _quantized(x if x.shape.rank == 2 else tf.reshape(x, (-1, inputs)))
-        weights = _quantized(self.weights_of(node))
-        activation = "relu" if node.op.relu else None
-        if isinstance(node.op, ActivatedMatMul):
-            activation = node.op.activation
-        y = kernels.matmul(rows, weights, *self._factors(node, x), out_type, activation)
-        if x.shape.rank == 2:
-            return y
-        leading = x.shape[:-1].as_list()
-        if leading.count(None) > 1:
-            return tf.reshape(y, tf.concat([tf.shape(x)[:-1], [outputs]], 0))
-        return tf.reshape(y, [*(length or -1 for length in leading), outputs])
+    def emit(self, node: Node, inputs: Sequence[tf.Tensor], weights: tf.Tensor | None) -> tf.Tensor:
+        x, op = inputs[0], node.op
+        if isinstance(op, Quantize):
+            return kernels.quantize(x, float(self.graph.qparams(node.output).scale[0]))
+        if isinstance(op, ops.Pool):
+            return kernels.pool(_quantized(x), op)
+        if op.linear.window:
+            with tf.control_dependencies(self._shape_checks(node, op.window, x, inputs[1:])):
+                return self._conv(node, op.linear, weights, *inputs)
+        # One row of pixels is several times faster than a batch of single ones.
+        pixels = tf.reshape(x, (1, 1, -1, op.weights.shape[0]))
+        y = self._conv(node, replace(op.linear, window=ops.Window.pointwise(2)), weights, pixels)
+        return portable.unflattened(y, x)
 
-    def _conv(self, node: Node, *inputs: tf.Tensor) -> tf.Tensor:
-        graph, op, x = self.graph, node.op, inputs[0]
-        output = graph.tensors[node.output]
-        multiplier, bias = self._factors(node, x)
+    def _conv(
+        self, node: Node, linear: ops.Linear, weights: tf.Tensor, x: tf.Tensor, *added: tf.Tensor
+    ) -> tf.Tensor:
+        graph, op, output = self.graph, node.op, self.graph.tensors[node.output]
         residual = None
-        with tf.control_dependencies(self._shape_checks(node, op.window, x, inputs[1:])):
-            if len(inputs) > 1:
-                value = _stored_as(inputs[1], "uint8")
-                if node not in self.owners:
-                    value = tf.raw_ops.DeepCopy(x=plain(value))
-                ratio = graph.qparams(node.inputs[1]).scale / graph.qparams(node.output).scale
-                residual = (_quantized(value), float(np.median(ratio)))
-            return kernels.conv(
-                _quantized(x),
-                _quantized(self.weights_of(node)),
-                op.linear,
-                multiplier if output.qparams else np.ones(()),
-                bias,
-                _QUANTIZED[output.dtype],
-                op.relu,
-                residual,
-            )
+        if added:
+            qparams = graph.qparams(node.inputs[1])
+            op = replace(op, bias=op.bias - qparams.zero_point * qparams.scale.astype(np.float64))
+            own = added[0] if node in self.owners else tf.raw_ops.DeepCopy(x=plain(added[0]))
+            ratio = qparams.scale / graph.qparams(node.output).scale
+            residual = (_quantized(own), float(np.median(ratio)))
+        multiplier, bias = op.requantization(graph.qparams(node.input), 0, output.qparams, 0)
+        return kernels.conv(
+            _quantized(x),
+            _quantized(weights),
+            linear,
+            multiplier if output.qparams else np.ones(()),
+            bias,
+            _QUANTIZED[output.dtype],
+            op.relu,
+            residual,
+        )
 
     def _shape_checks(
         self, node: Node, window: ops.Window, x: tf.Tensor, residual: Sequence[tf.Tensor]
@@ -158,10 +107,6 @@ def _batch_sources(graph: Graph) -> dict[str, str]:
     return sources
 
 
-def _is_one_op(node: Node) -> bool:
-    return isinstance(node.op, ops.Add | ops.Multiply | ops.Move | ops.Concat)
-
-
 def _may_change_batch(graph: Graph, node: Node) -> bool:
     if isinstance(node.op, ops.Reshape):
         x, y = graph.tensors[node.input], graph.tensors[node.output]
@@ -177,20 +122,3 @@ def plain(x: tf.Tensor) -> tf.Tensor:
 
 def _quantized(x: tf.Tensor) -> tf.Tensor:
     return x if x.dtype in _PLAIN else tf.bitcast(x, _QUANTIZED[x.dtype.name])
-
-
-def _stored_as(x: tf.Tensor, dtype: str) -> tf.Tensor:
-    """The same quantized values as uint8 or int8, which differ in the top bit."""
-    if _PLAIN.get(x.dtype, x.dtype) == dtype:
-        return x
-    return tf.bitcast(tf.bitcast(x, tf.uint8) ^ np.uint8(QMID), dtype)
-
-
-def _fits_quantize_op(graph: Graph, node: Node) -> bool:
-    output = graph.tensors[node.output]
-    if not (isinstance(node.op, Quantize) and output.qparams and 1 <= len(output.shape) <= 5):
-        return False
-    return (
-        output.qparams.has_one_scale
-        and not portable.stored_zero_point(output.qparams, output.dtype).any()
-    )

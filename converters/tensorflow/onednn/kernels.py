@@ -1,7 +1,10 @@
-"""TensorFlow's fused int8 ops, and XLA's barrier. They have no public Python wrappers.
+"""TensorFlow's fused int8 convs. They have no public Python wrappers.
 
 Every range passed to the kernels makes a scale of 1, apart from the weights' and the residual's:
 they compute `saturate(rint(relu(sums * multiplier + bias + residual * residual_scale)))`.
+
+Inputs are uint8, since without VNNI the kernels halve the weights for int8. The fused matmul goes
+unused, since there it is a hundred times slower than a 1x1 conv.
 """
 
 from collections.abc import Sequence
@@ -10,37 +13,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from kquant.core import ops
-
-AttrValue = tf.compat.v1.AttrValue
-
-CONV, DEPTHWISE, MATMUL = (
-    "_FusedQuantizedConv2D",
-    "_FusedQuantizedDepthwiseConv2D",
-    "_QuantizedMatMul",
-)
-
-MATMUL_ACTIVATIONS = {
-    "relu": "Relu",
-    "relu6": "Relu6",
-    "elu": "Elu",
-    "tanh": "Tanh",
-    "sigmoid": "Sigmoid",
-    "gelu": "GeluExact",
-    "gelu_tanh": "GeluApproximate",
-}
-
-_QMAX = {tf.quint8: 255.0, tf.qint8: 127.0}
-
-
-def sums_are_exact() -> tf.Tensor:
-    """Whether this CPU adds products in 32 bits. Without VNNI, pairs saturate at 16."""
-    x = tf.constant(np.full((1, 1, 1, 16), 255, np.uint8), tf.quint8)
-    weights = tf.constant(np.full((1, 1, 16, 1), 127, np.int8), tf.qint8)
-    unit = _unit_range(tf.qint8)
-    attributes = _conv_attributes(ops.Window.pointwise(2), x.dtype, tf.qint32, [])
-    sums = _create(CONV, [x, weights, *_unit_range(x.dtype), *unit], tf.qint32, attributes, "probe")
-    return tf.equal(tf.reshape(tf.bitcast(sums, tf.int32), []), 16 * 255 * 127)
+from kquant.converters.tensorflow.raw_ops import create
+from kquant.core import QMAX, ops
+from kquant.runtime.session import CONV, DEPTHWISE
 
 
 def conv(
@@ -54,52 +29,24 @@ def conv(
     residual: tuple[tf.Tensor, float] | None = None,
 ) -> tf.Tensor:
     """A conv with 8-bit or qint32 output. It overwrites the residual, so it must own it."""
-    assert linear.window is not None
+    assert linear.window is not None and x.dtype == tf.quint8
     inputs = [x, weights, tf.constant(bias, tf.float32)]
-    ranges = [*_unit_range(x.dtype), *_weight_range(multiplier)]
+    ranges = [*_unit_range(), *_weight_range(multiplier)]
     fused = ["BiasAdd"]
     if residual:
         # A signed residual is clipped at 127, and a signed output aborts the process.
         assert residual[0].dtype == out_type == tf.quint8
         inputs.append(residual[0])
-        ranges += _unit_range(tf.quint8, residual[1])
+        ranges += _unit_range(residual[1])
         fused.append("Sum")
     if relu or residual:  # There is no Sum without Relu; on uint8 it changes nothing.
         fused.append("Relu")
     if out_type != tf.qint32:
-        ranges += _unit_range(out_type)
+        ranges += _unit_range()
         fused.append("Requantize")
-    attributes = _conv_attributes(linear.window, x.dtype, out_type, fused)
+    attributes = _conv_attributes(linear.window, out_type, fused)
     op = DEPTHWISE if linear.kind == "depthwise" else CONV
-    return _create(op, inputs + ranges, out_type, attributes, "conv")
-
-
-def matmul(
-    x: tf.Tensor,
-    weights: tf.Tensor,
-    multiplier: np.ndarray,
-    bias: np.ndarray,
-    out_type: tf.DType,
-    activation: str | None,
-) -> tf.Tensor:
-    """A product of two matrices, with 8-bit or float output."""
-    inputs = [x, weights, tf.constant(bias, tf.float32)]
-    inputs += [*_unit_range(x.dtype), *_weight_range(multiplier)]
-    fused = ["BiasAdd", *([MATMUL_ACTIVATIONS[activation]] if activation else [])]
-    if out_type == tf.float32:
-        fused.append("Dequantize")
-    else:
-        inputs += _unit_range(out_type)
-        fused.append("Requantize")
-    attributes = {
-        "T1": x.dtype,
-        "T2": tf.qint8,
-        "Tbias": tf.float32,
-        "Tout": out_type,
-        "U": tf.float32,
-        "fused_ops": fused,
-    }
-    return _create(MATMUL, inputs, out_type, attributes, "matmul")
+    return _create(op, inputs + ranges, out_type, attributes)
 
 
 def pool(x: tf.Tensor, op: ops.Pool) -> tf.Tensor:
@@ -109,30 +56,20 @@ def pool(x: tf.Tensor, op: ops.Pool) -> tf.Tensor:
     return kernel(input=x, min_input=0.0, max_input=1.0, **geometry, **padding)[0]
 
 
-def quantize(x: tf.Tensor, scale: float, out_type: tf.DType) -> tf.Tensor:
-    # oneDNN divides a signed range by 127.5 and the plain kernel by 127; these ends suit both.
-    low, high = (-127.5, 127) if out_type == tf.qint8 else (0, 255)
+def quantize(x: tf.Tensor, scale: float) -> tf.Tensor:
     return tf.raw_ops.QuantizeV2(
         input=x,
-        min_range=low * scale,
-        max_range=high * scale,
-        T=out_type,
+        min_range=0.0,
+        max_range=QMAX * scale,
+        T=tf.quint8,
         mode="SCALED",
         round_mode="HALF_TO_EVEN",
         ensure_minimum_range=0.0,
     ).output
 
 
-def computed_once(x: tf.Tensor) -> tf.Tensor:
-    """Makes XLA keep `x` in memory. Otherwise each of its readers would compute it again."""
-    graph = tf.compat.v1.get_default_graph()
-    attributes = {"T": _attribute([x.dtype])}
-    return graph.create_op("XlaOptimizationBarrier", [x], attrs=attributes).outputs[0]
-
-
-def _unit_range(dtype: tf.DType, scale: float = 1.0) -> list[tf.Tensor]:
-    largest = _QMAX[dtype] * scale
-    return [tf.constant(0.0 if dtype == tf.quint8 else -largest), tf.constant(largest)]
+def _unit_range(scale: float = 1.0) -> list[tf.Tensor]:
+    return [tf.constant(0.0), tf.constant(QMAX * scale)]
 
 
 def _weight_range(multiplier: np.ndarray) -> list[tf.Tensor]:
@@ -141,11 +78,9 @@ def _weight_range(multiplier: np.ndarray) -> list[tf.Tensor]:
     return [tf.constant(multiplier * 127.0, tf.float32)] * 2
 
 
-def _conv_attributes(
-    window: ops.Window, in_type: tf.DType, out_type: tf.DType, fused: list[str]
-) -> dict[str, Any]:
+def _conv_attributes(window: ops.Window, out_type: tf.DType, fused: list[str]) -> dict[str, Any]:
     attributes = {
-        "Tinput": in_type,
+        "Tinput": tf.quint8,
         "Tfilter": tf.qint8,
         "Tbias": tf.float32,
         "Tsummand": out_type,
@@ -166,28 +101,13 @@ def _padding_attributes(window: ops.Window) -> dict[str, Any]:
 
 
 def _create(
-    op: str, inputs: Sequence[tf.Tensor], out_type: tf.DType, attributes: dict[str, Any], name: str
+    op: str, inputs: Sequence[tf.Tensor], out_type: tf.DType, attributes: dict[str, Any]
 ) -> tf.Tensor:
     attributes = {
         **attributes,
         "Thost_inputs": [value.dtype for value in inputs],
-        "Thost_outputs": [out_type] + [tf.float32] * (0 if out_type == tf.float32 else 2),
+        "Thost_outputs": [out_type, tf.float32, tf.float32],
         "Tdevice_inputs": [],
         "Tdevice_outputs": [],
     }
-    encoded = {key: _attribute(value) for key, value in attributes.items()}
-    graph = tf.compat.v1.get_default_graph()
-    return graph.create_op(op, list(inputs), attrs=encoded, name=name).outputs[0]
-
-
-def _attribute(value: Any) -> Any:
-    match value:
-        case tf.DType():
-            return AttrValue(type=value.as_datatype_enum)
-        case str():
-            return AttrValue(s=value.encode())
-        case [tf.DType(), *_]:
-            return AttrValue(list={"type": [item.as_datatype_enum for item in value]})
-        case [str(), *_]:
-            return AttrValue(list={"s": [item.encode() for item in value]})
-    return AttrValue(list={"i": value})
+    return create(op, inputs, attributes, "conv")

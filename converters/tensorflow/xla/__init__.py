@@ -1,0 +1,1 @@
+"""The int8 engine for any CPU: XLA's own integer matmuls and convs."""
