@@ -29,7 +29,12 @@ class ConsumerConstraints:
         self._graph, self.integer_io = graph, integer_io
         self.feed_int8 = set(graph.outputs if integer_io else ())
         self._joins: dict[str, DeclaredQParams] = {}
+        last = set(self.feed_int8)
         for node in reversed(graph.nodes):
+            has_weights = isinstance(node.op, IntLinear) or getattr(node.op, "has_weights", False)
+            if node.output in last and not has_weights:  # See `integer_outputs`.
+                last.update(node.inputs)
+                self.feed_int8.update(node.inputs)
             goes_on = isinstance(
                 node.op, (*ops.ELEMENTWISE, ops.Move, ops.Pad, ops.Pool, ops.Concat)
             )

@@ -9,12 +9,11 @@ import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
 from kquant.converters.fitting import DeclaredQParams
+from kquant.converters.litert.versions import lowest_version
 from kquant.core import QMID, Node, Shape
 from kquant.runtime.litert import METADATA, SIGNATURE
 
 _ALIGNMENT = 16
-_INT8_VERSIONS = {"CONV_2D": 6, "DEPTHWISE_CONV_2D": 3, "FULLY_CONNECTED": 12, "DEQUANTIZE": 5}
-"""The first versions with all that we use, so that an older runtime refuses the file."""
 
 _NAMES = {code: name for name, code in vars(schema.BuiltinOperator).items() if name.isupper()}
 
@@ -66,6 +65,13 @@ def operator_name(code: Any) -> str:
     return _NAMES[max(code.builtinCode, code.deprecatedBuiltinCode)]
 
 
+def _operator_code(name: str, version: int) -> Any:
+    code = getattr(schema.BuiltinOperator, name)
+    return schema.OperatorCodeT(
+        deprecatedBuiltinCode=min(code, np.iinfo(np.int8).max), builtinCode=code, version=version
+    )
+
+
 @dataclass(eq=False)
 class Operator:
     """An operator that refers to its tensors themselves; None is an optional input left out."""
@@ -88,7 +94,7 @@ class File:
     """A model under construction.
 
     Attributes:
-        model: Holds the operator qvalues, buffers and control-flow bodies of spliced operators.
+        model: Holds the operator codes, buffers and control-flow bodies of spliced operators.
         deferred: The float fallbacks, between tensors of the file, for TensorFlow's converter.
     """
 
@@ -108,6 +114,11 @@ class File:
     def defer(self, name: str, op: Any, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
         self.deferred.append(Node(name, op, tuple(inputs), tuple(outputs)))
 
+    def values_of(self, tensor: Any) -> np.ndarray | None:
+        """Of a float constant that TensorFlow's converter made."""
+        data = self.model.buffers[tensor.buffer].data
+        return None if data is None else np.frombuffer(data, np.float32).reshape(tensor.shape)
+
     def pack(self, inputs: Mapping[str, Any], outputs: Mapping[str, Any], metadata: str) -> bytes:
         model, operators = self.model, self._in_order(list(outputs.values()))
         used = (t for op in operators for t in (*op.inputs, *op.outputs, *op.intermediates) if t)
@@ -120,13 +131,25 @@ class File:
                 tensor.buffer = self._store(tensor.data)
         for name, tensor in (*outputs.items(), *inputs.items()):
             tensor.name = name
-        qvalues = {op.name: None for op in operators if op.record.opcodeIndex is None}
-        places = {name: self._declare(name) for name in qvalues}
+        codes: dict[tuple[str, int], int] = {}
+        spliced = model.operatorCodes
+
+        def declare(name: str, version: int) -> int:
+            return codes.setdefault((name, version), len(codes))
+
+        for body in model.subgraphs[1:]:
+            for record in body.operators or ():
+                code = spliced[record.opcodeIndex]
+                record.opcodeIndex = declare(operator_name(code), code.version)
         for op in operators:
-            if op.record.opcodeIndex is None:
-                op.record.opcodeIndex = places[op.name]
+            record = op.record
+            version = lowest_version(op.name, op.inputs, op.outputs[0], record.builtinOptions)
+            if record.opcodeIndex is not None:  # The converter may have seen it with floats.
+                version = max(version, spliced[record.opcodeIndex].version)
+            record.opcodeIndex = declare(op.name, version)
             for side in ("inputs", "outputs", "intermediates"):
                 setattr(op.record, side, [index[tensor] for tensor in getattr(op, side)])
+        model.operatorCodes = [_operator_code(*key) for key in codes]
         ends = [[index[tensor] for tensor in side.values()] for side in (inputs, outputs)]
         model.subgraphs[0] = schema.SubGraphT(tensors, *ends, [o.record for o in operators], "main")
         maps = [
@@ -145,17 +168,6 @@ class File:
     def _store(self, data: np.ndarray) -> int:
         self.model.buffers.append(schema.BufferT(data.ravel().view(np.uint8)))
         return len(self.model.buffers) - 1
-
-    def _declare(self, name: str) -> int:
-        code = getattr(schema.BuiltinOperator, name)
-        self.model.operatorCodes.append(
-            schema.OperatorCodeT(
-                deprecatedBuiltinCode=min(code, np.iinfo(np.int8).max),
-                builtinCode=code,
-                version=_INT8_VERSIONS.get(name, 1),
-            )
-        )
-        return len(self.model.operatorCodes) - 1
 
     def _in_order(self, outputs: list[Any]) -> list[Operator]:
         """Depth first, which keeps few tensors alive at once."""

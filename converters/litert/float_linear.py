@@ -17,11 +17,14 @@ from kquant.converters.litert import kernels
 from kquant.converters.litert.flatbuffer import File, Value, constant
 from kquant.converters.litert.kernels import QTensor
 from kquant.core import QMAX, QMID, ops
+from kquant.core.cost import elements
 
 Ends = tuple[float, float]
 
 _FINEST_SCALE = 1e-30
 """A dead channel's scale must stay a normal float32."""
+
+_SMALL_KERNEL, _SMALL_WORK = 1 << 16, 1 << 20
 
 
 def float_linear(file: File, op: IntLinear, source: QTensor | Value, y: Value) -> None:
@@ -31,6 +34,8 @@ def float_linear(file: File, op: IntLinear, source: QTensor | Value, y: Value) -
         op, x, ends = _dequantized(file, op, source)
     else:
         x, ends = source, (-QMID, QMID - 1) if op.is_dynamic else None
+
+    op = replace(op, scale=np.maximum(op.scale, _FINEST_SCALE))
 
     def look_up(tokens: tf.Tensor) -> list[tf.Tensor]:
         return [float_ops.look_up(op.weights.T, op.scale, tokens)]
@@ -42,16 +47,33 @@ def float_linear(file: File, op: IntLinear, source: QTensor | Value, y: Value) -
     if op.linear.kind == "embedding":
         file.defer(y.name, ops.FloatFallback("embedding", function=look_up), [x], [y])
         return
-    is_hybrid = ends is not None and op.linear.groups == 1  # Only those have such kernels.
+    is_small = not op.is_dynamic and _fits_a_microcontroller(op, y)
+    is_hybrid = ends is not None and op.linear.groups == 1 and not is_small  # Groups have none.
     if ends and is_hybrid:
         op, x = _pinned(file, op, x, ends)
-    weights = kernels.kernel(y.name, op, np.maximum(op.scale, _FINEST_SCALE))
-    if not is_hybrid:
-        weights = file.add("DEQUANTIZE", [weights], Value(weights.name, weights.dims, "float32"))
     if op.linear.kind == "transposed" or op.weights.ndim == 3:
+        weights = _float_weights(file, kernels.kernel(y.name, op, op.scale))
         file.defer(y.name, ops.FloatFallback("conv", function=convolve), [x, weights], [y])
-    else:
-        kernels.apply_kernel(file, op, x, weights, constant(y.name, op.bias, "float32"), y)
+        return
+    # Here, older runtimes and microcontrollers take only one scale for all the weights.
+    scales_later = is_small or (is_hybrid and op.linear.window is None)
+    weights = kernels.kernel(y.name, op, np.ones(1) if scales_later else op.scale)
+    weights = weights if is_hybrid else _float_weights(file, weights)
+    bias = constant(y.name, op.bias / op.scale if scales_later else op.bias, "float32")
+    sums = kernels.apply_kernel(file, op, x, weights, bias, y.like(y.dims) if scales_later else y)
+    if scales_later:
+        file.add("MUL", [sums, constant("scales", op.scale, "float32")], y, schema.MulOptionsT())
+
+
+def _fits_a_microcontroller(op: IntLinear, y: Value) -> bool:
+    """Those have no hybrid kernels, and elsewhere so small a layer is as fast in float."""
+    return (
+        op.weights.size <= _SMALL_KERNEL and op.weights.size * elements(y.dims[:-1]) <= _SMALL_WORK
+    )
+
+
+def _float_weights(file: File, weights: Value) -> Value:
+    return file.add("DEQUANTIZE", [weights], Value(weights.name, weights.dims, "float32"))
 
 
 def _dequantized(file: File, op: IntLinear, x: QTensor) -> tuple[IntLinear, Value, Ends]:

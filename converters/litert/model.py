@@ -6,18 +6,15 @@ from kquant.converters import fitting
 from kquant.converters.fitting import DeclaredQParams
 from kquant.converters.litert import kernels
 from kquant.converters.litert.constraints import ConsumerConstraints
-from kquant.converters.litert.elementwise import FIXED_OUTPUTS
 from kquant.converters.litert.fallback import splice
 from kquant.converters.litert.flatbuffer import Value
+from kquant.converters.litert.integer_outputs import IntegerOutputs
 from kquant.converters.litert.kernels import QTensor
 from kquant.converters.litert.lowering import Lowering
 from kquant.converters.passes.merge_stem_pixels import by_stride, merge_stem_pixels
 from kquant.converters.passes.split_padding import pad_in_float, split_padding
 from kquant.core import Graph, Interface, KQuantError, TensorSpec
 from kquant.runtime.litert import input_names
-
-_BOUNDED = {**FIXED_OUTPUTS, "SOFTMAX": FIXED_OUTPUTS["LOGISTIC"]}
-_WITHIN_INPUT = {"RESHAPE", "TRANSPOSE", "STRIDED_SLICE", "RESIZE_BILINEAR", "MEAN"}
 
 
 def write(graph: Graph, interface: Interface, path: Path, integer_io: bool = False) -> None:
@@ -39,8 +36,7 @@ def write(graph: Graph, interface: Interface, path: Path, integer_io: bool = Fal
     outputs: dict[str, Value] = {}
     for tensor, spec, y in zip(graph.outputs, interface.outputs, results, strict=True):
         if integer_io and y.dtype == "float32":
-            declared = _output_qparams(lowering, tensor, spec, y)
-            y = file.add("QUANTIZE", [y], Value(spec.name, y.dims, "int8", declared))
+            y = _rounded(lowering, tensor, spec, y)
         if y in (*inputs.values(), *outputs.values()):  # A tensor has one name.
             y = kernels.copy(file, y, y.like(y.dims, spec.name))
         outputs[spec.name] = y
@@ -73,26 +69,13 @@ def _result(lowering: Lowering, tensor: str, integer_io: bool) -> Value:
     return kernels.requantize(lowering.file, qvalues, qparams, DeclaredQParams.of(qparams)).value
 
 
-def _output_qparams(lowering: Lowering, tensor: str, spec: TensorSpec, y: Value) -> DeclaredQParams:
+def _rounded(lowering: Lowering, tensor: str, spec: TensorSpec, y: Value) -> Value:
+    integers = IntegerOutputs(lowering)
     if qparams := lowering.constraints.qparams(tensor):
-        return DeclaredQParams.of(fitting.covering(qparams.limits()))
-    if declared := _bounding_qparams(lowering, y):
-        return declared
+        return integers.quantized(y, DeclaredQParams.of(fitting.covering(qparams.limits())))
+    if declared := integers.qparams(y):
+        return integers.quantized(y, declared)
     raise _no_range("output", spec)
-
-
-def _bounding_qparams(lowering: Lowering, y: Value) -> DeclaredQParams | None:
-    """A float layer's result has a range if its op is bounded, or keeps its input's range."""
-    producers = {tensor: op for op in lowering.file.operators for tensor in op.outputs}
-    held = {
-        lowering.reals.get(tensor): qvalues.qparams
-        for tensor, qvalues in lowering.quantized.items()
-    }
-    while y not in held and y in producers and producers[y].name in _WITHIN_INPUT:
-        y = producers[y].inputs[0]
-    if y in held:
-        return DeclaredQParams.of(fitting.covering(held[y].limits()))
-    return _BOUNDED.get(producers[y].name) if y in producers else None
 
 
 def _no_range(side: str, spec: TensorSpec) -> KQuantError:

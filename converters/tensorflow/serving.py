@@ -49,23 +49,27 @@ class Serving:
             for x, shape, known in zip(inputs, shapes, types, strict=True)
             if shape != known.shape
         ]
-        usable = tf.reduce_all([compiles & is_known, *checks])
 
-        def branch(path: Path, shapes: Sequence[Any]) -> Callable[..., list[tf.Tensor]]:
+        def traced_path(path: Path, shapes: Sequence[Any]) -> Any:
             specs = [tf.TensorSpec(shape, x.dtype) for shape, x in zip(shapes, types, strict=True)]
-            function = _never_inlined(lambda x: path(x, weights_of)).get_concrete_function(specs)
-            return partial(self._whole_or_halved, function)
+            return _never_inlined(lambda x: path(x, weights_of)).get_concrete_function(specs)
 
-        plain = branch(self._plain, [x.shape for x in types])
-        otherwise = partial(batches.never_empty, plain, inputs)
+        plain = traced_path(self._plain, [x.shape for x in types])
+        otherwise = partial(batches.never_empty, partial(self._whole_or_halved, plain), inputs)
         if not is_known:
             return otherwise()
-        return _choose(usable, partial(branch(self._compiled, shapes), inputs), otherwise)
+        compiled, usable = traced_path(self._compiled, shapes), tf.reduce_all([compiles, *checks])
+        whole = partial(compiled, inputs)
+        if not self._may_halve:
+            return _choose(usable, whole, otherwise)
+        # A small batch feels each choice, so it meets only one.
+        return _choose(
+            usable & ~batches.is_worth_halving(graph, inputs),
+            whole,
+            partial(_choose, usable, partial(batches.in_halves, compiled, inputs), otherwise),
+        )
 
     def _whole_or_halved(self, function: Any, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-        inputs = [
-            tf.ensure_shape(x, y.shape) for x, y in zip(inputs, function.inputs, strict=False)
-        ]
         if not self._may_halve:
             return function(inputs)
         is_small = ~batches.is_worth_halving(self._graph, inputs)

@@ -5,12 +5,14 @@ Unrolling a block needs the calls between any tensors, masks included.
 """
 
 import posixpath
+import traceback
 from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import keras
+import tensorflow as tf
 from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
 from keras.src.backend.common.variables import AutocastScope as autocast_to
 from keras.src.models import Functional
@@ -158,3 +160,17 @@ def input_name(tensor: keras.KerasTensor) -> str:
 def has_group(store: Any, path: str) -> bool:
     """From `load_own_variables`: whether the file has `path` within the object being loaded."""
     return store.has_path(posixpath.join(store._h5_entry_path, path))
+
+
+_EXPORTERS = (
+    "keras.src.export.",
+    "tensorflow.python.saved_model.save",
+    "tensorflow.lite.",
+    "tf2onnx.",
+)
+
+
+def is_traced_by_an_exporter() -> bool:
+    """They offer no hook, so their modules are looked for among the callers."""
+    callers = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
+    return tf.inside_function() and any(name.startswith(_EXPORTERS) for name in callers)

@@ -40,6 +40,9 @@ def parser() -> ArgumentParser:
     convert.add_argument(
         "--integer-io", action="store_true", help="int8 inputs and outputs (.tflite)"
     )
+    convert.add_argument(
+        "--engine", choices=("onednn", "xla"), help="TensorFlow's kernels: xla for Arm and macOS"
+    )
     _add_config_flags(convert)
     _add_data_flags(convert, samples=256)
 

@@ -45,6 +45,8 @@ def convert(arguments: Namespace) -> ExportReport:
     check_replaceable(arguments.output, is_folder=chosen is SAVED_MODEL)
     if arguments.integer_io and "integer_io" not in chosen.options:
         raise KQuantError("--integer-io is for .tflite files. Remove it, or change the output.")
+    if arguments.engine and "engine" not in chosen.options:
+        raise KQuantError("--engine is for a SavedModel or .pb. Remove it, or change the output.")
     qmodel = _quantized(open_model(arguments.model, arguments), arguments, chosen.target)
     if lacks_ranges(qmodel):
         raise KQuantError(
@@ -53,7 +55,7 @@ def convert(arguments: Namespace) -> ExportReport:
         )
     with progress() as bars:
         bars.add_task("Exporting", total=None)
-        options: dict[str, Any] = {"integer_io": True} if arguments.integer_io else {}
+        options = {name: getattr(arguments, name) for name in chosen.options}
         return kquant.export(qmodel, arguments.output, **options)
 
 

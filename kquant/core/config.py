@@ -83,7 +83,7 @@ class Config:
         rules: Exceptions for some layers. The first rule that matches a layer wins.
         weight_bits: 2 to 8. All run on the same int8 kernels.
         per_channel: One weight scale for each output channel, or one for each layer.
-        reduce_range: Keep weights to 7 bits, which gives int8 speed on CPUs without VNNI.
+        reduce_range: Keep weights to 7 bits. No CPU needs it.
         force_int8: Quantize even the layers that are too small to gain speed.
         default_range: A (low, high) for every activation, to try speed without data.
         calibrator: How ranges are chosen: "minmax", "percentile", "mse", "entropy", or

@@ -12,9 +12,10 @@ from kquant.converters.freeze import freeze
 from kquant.converters.ir import resource_users
 from kquant.converters.passes import optimize
 from kquant.converters.passes.propagate_nan import nan_inputs
-from kquant.core import KQuantError, first_line
+from kquant.core import Interface, KQuantError, first_line
 from kquant.core.blame import culprits
 from kquant.core.plan import exposed_tensors
+from kquant.exporting.signature import with_input_shapes
 from kquant.exporting.verification import Check, Verdict
 from kquant.layers.simulation import Simulation
 from kquant.runtime.formats import SAVED_MODEL, Format
@@ -25,29 +26,32 @@ class Draft:
     """A file that is not yet in place."""
 
     def __init__(
-        self, simulation: Simulation, format: Format, path: Path, options: dict[str, Any]
+        self,
+        simulation: Simulation,
+        interface: Interface,
+        format: Format,
+        path: Path,
+        options: dict[str, Any],
     ) -> None:
-        self._simulation, self._format, self._path, self._options = (
-            simulation,
-            format,
-            path,
-            options,
-        )
+        self._simulation, self._interface = simulation, interface
+        self._format, self._path, self._options = format, path, options
         self.integer_io = bool(options.get("integer_io"))
         self._exposed = set() if self.integer_io else exposed_tensors(simulation.graph)
 
     def write(self, unrounded: Iterable[str] = ()) -> None:
         simulation, is_tensorflow = self._simulation, self._format.target == "onednn"
-        graph = optimize(freeze(simulation, is_tensorflow, {*self._exposed, *unrounded}))
+        graph = freeze(simulation, is_tensorflow, {*self._exposed, *unrounded})
+        interface = self._interface
+        if interface is not simulation.interface:
+            graph, interface = with_input_shapes(graph, interface)
+        graph = optimize(graph)
         if self._format is not SAVED_MODEL and (users := resource_users(graph)):
             raise KQuantError(
                 f"Layer {users[0].name!r} has a lookup table, draws random numbers or keeps a "
                 "state between calls, which only a SavedModel can. Export to a folder, or move "
                 "that out of the model."
             )
-        interface = replace(
-            simulation.interface, nan_inputs=() if is_tensorflow else nan_inputs(graph)
-        )
+        interface = replace(interface, nan_inputs=() if is_tensorflow else nan_inputs(graph))
         try:
             self._format.writer()(graph, interface, self._path, **self._options)
         except (tf.errors.ResourceExhaustedError, tf.errors.PermissionDeniedError) as error:

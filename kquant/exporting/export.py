@@ -14,6 +14,7 @@ from kquant.core.cost import check_size
 from kquant.core.metrics import COLLAPSE
 from kquant.exporting.draft import Draft
 from kquant.exporting.report import ExportReport
+from kquant.exporting.signature import narrowed
 from kquant.exporting.staging import staged
 from kquant.exporting.summary import Summary, summarize
 from kquant.exporting.verification import Check
@@ -25,9 +26,24 @@ from kquant.runtime.tensorflow import check_no_brackets
 SIZE_LIMIT = 2**31 - 2**26
 """Bytes of weights. Protobuf and FlatBuffers stop at 2 GB, and the graph needs room too."""
 
+_OTHER_FORMATS = {
+    **dict.fromkeys((".xml", ".bin"), "an OpenVINO file"),
+    **dict.fromkeys((".pt", ".pt2", ".pth", ".pte"), "a PyTorch file"),
+    **dict.fromkeys((".mlmodel", ".mlpackage"), "a Core ML file"),
+    **dict.fromkeys((".engine", ".plan", ".trt"), "a TensorRT file"),
+    **dict.fromkeys((".safetensors", ".gguf", ".npz", ".ckpt"), "a file of weights"),
+    **dict.fromkeys((".ort", ".lite", ".litert", ".pbtxt", ".json", ".zip"), "another format"),
+}
+
 
 def export(
-    simulation: Simulation, path: Path, final: Path, format: str | None, data: Any, **options: Any
+    simulation: Simulation,
+    path: Path,
+    final: Path,
+    format: str | None,
+    data: Any,
+    input_signature: Any,
+    **options: Any,
 ) -> ExportReport:
     """See `kquant.export`. The file goes to `final`, which is `path` on the chief worker."""
     chosen = format_of(path, format)
@@ -39,12 +55,14 @@ def export(
             "The model has never seen data, so it has no ranges. Call "
             "`kquant.calibrate(qmodel, samples)` or `qmodel.fit(...)` before exporting."
         )
-    float_size = _checked_float_size(simulation)
+    float_size, interface = _checked_float_size(simulation), simulation.interface
+    if input_signature is not None:
+        interface = narrowed(interface, input_signature)
     with staged(final, chosen is SAVED_MODEL) as aside:
-        draft = Draft(simulation, chosen, aside, options)
+        draft = Draft(simulation, interface, chosen, aside, options)
         draft.write()
         samples = simulation.samples() if data is None else read_samples(data, simulation)
-        check = Check(simulation, samples, draft.integer_io)
+        check = Check(simulation, interface, samples, draft.integer_io)
         verdicts, spared = draft.checked(check)
         check.refuse_faults(verdicts)
         size = sum(file.stat().st_size for file in (aside, *aside.rglob("*")) if file.is_file())
@@ -102,6 +120,11 @@ def _check_request(path: Path, format: Format, unknown_options: set[str]) -> Non
         check_no_brackets(path.resolve())
     if unknown_options:
         raise KQuantError(f"This format has no option {min(unknown_options)!r}. Remove it.")
+    if other := _OTHER_FORMATS.get(path.suffix.lower()):
+        raise KQuantError(
+            f"{path.suffix} names {other}, which kquant does not write. Export to a folder, `.pb`, "
+            "`.onnx` or `.tflite`; OpenVINO and most other runtimes read `.onnx`."
+        )
     if path.suffix.lower() in KERAS_SUFFIXES:
         raise KQuantError(
             f"{path.suffix} is not an int8 format. Use `qmodel.save` to keep the model for "

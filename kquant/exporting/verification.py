@@ -13,7 +13,7 @@ import numpy as np
 import tensorflow as tf
 
 from kquant.backend.data import Batch
-from kquant.core import KQuantError, TensorSpec, first_line
+from kquant.core import Interface, KQuantError, TensorSpec, first_line
 from kquant.core.cost import check_size
 from kquant.core.metrics import OutputError, sqnr
 from kquant.core.synthetic import TRIAL_LENGTHS, made_up
@@ -58,8 +58,15 @@ class Check:
         is_trained: Training may have moved the simulation away from its float weights.
     """
 
-    def __init__(self, simulation: Simulation, samples: Batch | None, integer_io: bool) -> None:
-        self._simulation, self._integer_io = simulation, integer_io
+    def __init__(
+        self, simulation: Simulation, interface: Interface, samples: Batch | None, integer_io: bool
+    ) -> None:
+        self._simulation, self._specs, self._integer_io = simulation, interface.inputs, integer_io
+        pairs = zip(interface.inputs, samples or (), strict=False)
+        if not all(
+            tf.TensorShape(spec.shape[1:]).is_compatible_with(x.shape[1:]) for spec, x in pairs
+        ):
+            samples = None  # The export takes another size.
         self.is_real, self.unchecked = samples is not None, list[str]()
         self.asks_for_loss = bool(integer_io or simulation.chosen_losses or simulation.forced)
         self.is_trained = any(watch.is_trained.numpy() for watch in simulation.input_ranges)
@@ -73,6 +80,8 @@ class Check:
         self.unchecked += [f"The values of output {name!r} are random." for name in self._random]
 
     def _answer(self, inputs: Batch) -> None:
+        if (size := self._specs[0].shape[0]) and (count := len(inputs[0])) % size:
+            inputs = [x[np.arange(count + -count % size) % count] for x in inputs]
         self._exact = self._simulation.trace.reference(inputs)
         self._simulated = [
             y.numpy() for y in self._simulation.predict(list(map(tf.constant, inputs)))
@@ -83,7 +92,7 @@ class Check:
         simulation = self._simulation
         for length in TRIAL_LENGTHS:
             generator = np.random.default_rng(0)
-            specs = zip(simulation.interface.inputs, simulation.input_ranges, strict=True)
+            specs = zip(self._specs, simulation.input_ranges, strict=True)
             try:
                 with warnings.catch_warnings(action="ignore"):
                     self._answer([self._made_up(*each, length, generator) for each in specs])
@@ -121,12 +130,19 @@ class Check:
             exported.interface.outputs,
             self._exact,
             self._simulated,
-            exported.run(self._inputs),
+            self._results(exported, self._inputs),
         )
         found = (
             self._verdict(spec.name, *answers) for spec, *answers in zip(*outputs, strict=True)
         )
         return [verdict for verdict in found if verdict]
+
+    def _results(self, exported: LoadedModel, inputs: Batch) -> list[np.ndarray]:
+        count, size = len(inputs[0]), self._specs[0].shape[0]
+        if size is None or size == count:
+            return exported.run(inputs)
+        parts = (exported.run([x[at : at + size] for x in inputs]) for at in range(0, count, size))
+        return list(map(np.concatenate, zip(*parts, strict=True)))
 
     def _verdict(
         self, name: str, exact: np.ndarray, simulated: np.ndarray, got: np.ndarray

@@ -36,6 +36,8 @@ def export(
     model: QuantizedModel,
     path: str | os.PathLike[str],
     format: str | None = None,
+    verbose: bool | None = None,
+    input_signature: Any = None,
     *,
     data: Any = None,
     **options: Any,
@@ -49,10 +51,15 @@ def export(
         model: A quantize-aware model that has been calibrated or trained.
         path: A folder for a SavedModel, or a file that ends in `.pb`, `.onnx` or `.tflite`.
         format: "tf_saved_model", "graph_def", "onnx" or "litert". The path's suffix by default.
+        verbose: Print the report.
+        input_signature: As in Keras, a spec for each input. It can fix open lengths and names.
         data: Real inputs for the check. By default, a few from calibration or `fit`.
-        options: `integer_io=True` gives a LiteRT file int8 inputs and outputs.
+        options: `integer_io=True` gives a LiteRT file int8 inputs and outputs. `engine="xla"`
+            gives a TensorFlow export that needs no oneDNN, for Arm and macOS.
     """
-    return require_quantized(model, "export").export(path, format, data=data, **options)
+    return require_quantized(model, "export").export(
+        path, format, verbose, input_signature, data=data, **options
+    )
 
 
 def summary(qmodel: QuantizedModel) -> Summary:

@@ -4,7 +4,7 @@ import inspect
 import os
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import keras
 import tensorflow as tf
@@ -12,7 +12,12 @@ from wrapt import CallableObjectProxy
 
 from kquant.backend.data import Batch
 from kquant.backend.distribute import destination, per_replica
-from kquant.backend.keras_internals import SavesOwnLayers, inner_layers, own_metrics
+from kquant.backend.keras_internals import (
+    SavesOwnLayers,
+    inner_layers,
+    is_traced_by_an_exporter,
+    own_metrics,
+)
 from kquant.core import KQuantError, first_line, pack
 from kquant.exporting.export import export
 from kquant.exporting.report import ExportReport
@@ -132,6 +137,8 @@ class QuantizedModel(SavesOwnLayers):
         self,
         path: str | os.PathLike[str] | None = None,
         format: str | None = None,
+        verbose: bool | None = None,
+        input_signature: Any = None,
         *,
         data: Any = None,
         filepath: str | os.PathLike[str] | None = None,
@@ -141,7 +148,27 @@ class QuantizedModel(SavesOwnLayers):
         if (given := filepath if path is None else path) is None:
             raise KQuantError("`export` needs a path, such as 'int8' or 'int8.onnx'.")
         with destination(self, Path(given)) as final:
-            return export(self.simulation, Path(given), final, format, data, **options)
+            report = export(
+                self.simulation, Path(given), final, format, data, input_signature, **options
+            )
+        if verbose:
+            print(report)
+        return report
+
+    def quantize(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise KQuantError(
+            "This model is already quantized, and Keras's `quantize` would corrupt it. Call "
+            "`qmodel.export(path)` for the int8 model, or `quantize` on `kquant.to_float(qmodel)`."
+        )
+
+    def call(self, inputs: Any, training: Any = None, mask: Any = None, **kwargs: Any) -> Any:
+        if is_traced_by_an_exporter():
+            raise KQuantError(
+                "Another exporter would write this model's simulation, which computes in float. "
+                "Call `qmodel.export('int8')`, and put `keras.layers.TFSMLayer('int8')` in place "
+                "of `qmodel` in the model or the endpoint that you export."
+            )
+        return super().call(inputs, training=training, mask=mask, **kwargs)
 
     def prove_on(self, batch: Batch) -> None:
         """Trace the model again if its trace is wrong on this data. Calibration calls it."""
@@ -284,9 +311,9 @@ def _with_training_of(original: type[keras.Model]) -> type[QuantizedModel]:
                 )
             return logs
 
-        def call(self, inputs: Any, training: Any = None, mask: Any = None) -> Any:
+        def call(self, inputs: Any, training: Any = None, mask: Any = None, **kwargs: Any) -> Any:
             self._context.calls += 1
-            return super().call(inputs, training=training, mask=mask)
+            return super().call(inputs, training=training, mask=mask, **kwargs)
 
     Trained.__name__ = QuantizedModel.__name__
     return keras.saving.register_keras_serializable("kquant")(Trained)

@@ -158,7 +158,7 @@ def export_that_answers(qmodel, value=None):
 def test_an_export_that_is_not_finite_fails_the_check_and_scores_badly(masked, value):
     model, qmodel, data = masked
     sound, broken = export_that_answers(qmodel), export_that_answers(qmodel, value)
-    check = Check(qmodel.simulation, [data], integer_io=False)
+    check = Check(qmodel.simulation, qmodel.interface, [data], integer_io=False)
     assert check.verdicts(sound)[0].agreement > 100
     with pytest.raises(kquant.KQuantError, match="NaN or infinity where the simulation is finite"):
         check.refuse_faults(check.verdicts(broken))

@@ -37,7 +37,7 @@ def test_a_tensor_with_two_readers_ends_its_group():
 
 
 def test_only_a_padding_reader_constrains_the_zero_point():
-    for reader, zero_point in ((CONV, "middle"), (POINTWISE, "channel")):
+    for reader, zero_point in ((CONV, "tensor"), (POINTWISE, "channel")):
         assert planned(("y", reader, "x"))[1]["x"].zero_point == zero_point
     _, specs = planned(("s", ops.Activation("swish"), "x"), ("y", CONV, "s"))
     assert specs["s"].zero_point == "tensor"

@@ -95,16 +95,27 @@ def round_trip(model, path, data=None, floor=25, **options):
 
 
 def fast_path(path):
-    """The nodes that a SavedModel runs on a CPU with VNNI, other than those that XLA compiles."""
+    """The nodes of a SavedModel's compiled path, other than those that XLA compiles."""
     stored = SavedModel.FromString((Path(path) / "saved_model.pb").read_bytes())
-    bodies = [f.node_def for f in stored.meta_graphs[0].graph_def.library.function]
-    fused = (kernels.CONV, kernels.DEPTHWISE, kernels.MATMUL)
-    return max(bodies, key=lambda body: sum(n.op in fused and "probe" not in n.name for n in body))
+    functions = stored.meta_graphs[0].graph_def.library.function
+    bodies = [function.node_def for function in functions]
+    compiled = {f.signature.name for f in functions if "_XlaMustCompile" in f.attr}
+    fused = (kernels.CONV, kernels.DEPTHWISE)
+
+    def rank(body):
+        names = (node.attr["f"].func.name for node in body if "f" in node.attr)
+        return (
+            any(name in compiled for name in names),
+            sum(node.op in fused for node in body),
+            -len(body),
+        )
+
+    return max(bodies, key=rank)
 
 
 def kernel_counts(path):
     """How often each op runs on the fast path. Fused ops are spelled as "Conv+BiasAdd+Relu"."""
-    short = {kernels.CONV: "Conv", kernels.DEPTHWISE: "Depthwise", kernels.MATMUL: "MatMul"}
+    short = {kernels.CONV: "Conv", kernels.DEPTHWISE: "Depthwise"}
 
     def label(node):
         fused = node.attr["fused_ops"].list.s if node.op in short else []
@@ -117,7 +128,7 @@ def count(counts, *words):
     return sum(n for label, n in counts.items() if set(words) <= set(label.split("+")))
 
 
-def assert_nodes_match_reference(graph, inputs):
+def assert_nodes_match_reference(graph, inputs, engine=None):
     """Each node on the real kernels, fed the reference's qvalues, is within one step of it."""
     values = reference.run(graph, inputs)
     alone = [node for node in graph.nodes if any(graph.tensors[t].qparams for t in node.outputs)]
@@ -133,7 +144,7 @@ def assert_nodes_match_reference(graph, inputs):
     apart = Graph(tuple(nodes), tensors, tuple(fed), tuple(node.output for node in alone))
     if not alone:
         return
-    serving = Serving(apart)
+    serving = Serving(apart, engine)
     run = tf.function(lambda *inputs: serving(inputs), autograph=False)
     for node, result in zip(alone, run(*(values[t] for t in fed.values())), strict=True):
         qvalues = result.numpy().astype(int)

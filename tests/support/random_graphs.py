@@ -116,12 +116,13 @@ def check(seed):
     x = samples(model, 16, seed)
     qmodel = quantized(model, x, target=["onednn", "onednn", "onednn", "onnx"][seed % 4])
     graph = integer_graph(qmodel)
-    with tempfile.TemporaryDirectory() as folder:
-        qmodel.export(f"{folder}/model.pb")
-        actual = kquant.load(f"{folder}/model.pb")(x)
     values = reference.run(graph, [x])
-    assert_close([values[tensor] for tensor in graph.outputs], actual, 25)
-    assert_nodes_match_reference(graph, [x[:2]])
+    for engine in ("onednn", "xla"):
+        with tempfile.TemporaryDirectory() as folder:
+            qmodel.export(f"{folder}/model.pb", engine=engine)
+            actual = kquant.load(f"{folder}/model.pb")(x)
+        assert_close([values[tensor] for tensor in graph.outputs], actual, 25)
+        assert_close(model(x), actual, 12)
+        assert_nodes_match_reference(graph, [x[:2]], engine)
     if qmodel.simulation.config.target == "onednn":
         assert_groups_match_reference(qmodel, [x[:2]])
-    assert_close(model(x), actual, 12)

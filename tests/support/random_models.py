@@ -15,7 +15,7 @@ import tensorflow as tf
 from keras import layers, ops
 
 import kquant
-from support import FORMATS, exported, randomized
+from support import FORMATS, randomized
 from support.random_graphs import BLOCKS, grown
 
 COUNT = 64
@@ -225,8 +225,10 @@ def check(seed):
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
         warnings.filterwarnings("error", "Accuracy collapsed")
         warnings.filterwarnings("ignore", "Almost nothing")
-        runs = exported(kquant.quantize_model(model, data), Path(folder))
-        for name, run in zip(FORMATS, runs, strict=True):
+        qmodel = kquant.quantize_model(model, data)
+        for name in (*FORMATS, "xla.pb"):
+            qmodel.export(Path(folder, name), **{"engine": "xla"} if name == "xla.pb" else {})
+            run = kquant.load(Path(folder, name))
             for want, got in zip(exact, keras.tree.flatten(run(data)), strict=True):
                 assert want.shape == got.shape
                 worst, usual = channel_figures(want, got)

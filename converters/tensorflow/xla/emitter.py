@@ -60,10 +60,10 @@ def _sums(linear: ops.Linear, x: tf.Tensor, weights: tf.Tensor) -> tf.Tensor:
 
 
 def _depthwise(x: tf.Tensor, weights: tf.Tensor, window: ops.Window) -> tf.Tensor:
-    """XLA's own is far slower. These products fuse with all that follows, and are exact."""
-    rows = tf.unstack(tf.cast(tf.reshape(weights, (-1, weights.shape[-1])), tf.float32))
-    taps = zip(_taps(x, window), rows, strict=True)
-    return reduce(tf.add, (tf.cast(tap, tf.float32) * row for tap, row in taps))
+    """XLA's own is far slower. These products fuse with all that follows."""
+    rows = kernels.computed_once(tf.cast(tf.reshape(weights, (-1, weights.shape[-1])), tf.int32))
+    taps = zip(_taps(x, window), tf.unstack(rows), strict=True)
+    return reduce(tf.add, (tf.cast(tap, tf.int32) * row for tap, row in taps))
 
 
 def _taps(x: tf.Tensor, window: ops.Window) -> Iterator[tf.Tensor]:

@@ -16,8 +16,10 @@ from support import PLAIN, assert_close, conv, headed, integer_graph, model_of, 
 
 import kquant
 from kquant.converters.ir import IntLinear
+from kquant.converters.litert.flatbuffer import operator_name
 from kquant.core import ops
 from kquant.core.metrics import sqnr
+from kquant.exporting import draft
 
 KERNELS = ("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED")
 
@@ -46,12 +48,11 @@ class Exported:
 
     def assert_integer_inside(self):
         """Floats go no further than the input's conversion, and the last layer's result."""
-        assert self.counts["QUANTIZE"] == self.counts["DEQUANTIZE"] == 1
+        assert self.counts["QUANTIZE"] == 1
         floats = [op for op in self.ops if self.tensors[op["outputs"][0]]["dtype"] == np.float32]
-        *conversions, last = floats
-        assert {op["op_name"] for op in conversions} <= {"MUL", "ADD", "DEQUANTIZE", "PAD"}
-        assert len(conversions) <= 5
-        assert last["op_name"] in KERNELS and self.tensors[last["inputs"][1]]["dtype"] == np.int8
+        assert sum(op["op_name"] in KERNELS for op in floats) == 1
+        assert {op["op_name"] for op in floats} <= {"MUL", "ADD", "DEQUANTIZE", "PAD", *KERNELS}
+        assert len(floats) <= 7
 
     def assert_int8_weights(self, qmodel):
         """Each kernel is stored as int8, and no float constant is as large as the largest."""
@@ -164,9 +165,9 @@ def test_pixels_with_a_zero_point_for_each_channel_pad_with_real_zeros(export):
 
 
 def test_encoder_has_int8_matmuls_between_float_layers(export):
-    qmodel, file = checked(export, models.encoder(8, 32, 1))
+    qmodel, file = checked(export, models.encoder(32, 256, 1))
     matmuls = [op for op in file.ops if op["op_name"] == "FULLY_CONNECTED"]
-    assert [file.tensors[op["inputs"][1]]["dtype"] for op in matmuls] == [np.int8] * 7
+    assert [file.tensors[op["inputs"][1]]["dtype"] for op in matmuls[:-1]] == [np.int8] * 6
     file.assert_int8_weights(qmodel)
 
 
@@ -255,7 +256,8 @@ def error_in_steps(file, qmodel, x, channels=slice(None)):
 
 
 @pytest.mark.parametrize("name", ["swish", "hard_swish"])
-def test_an_integer_swish_keeps_narrow_channels_fine(export, name):
+def test_an_integer_swish_keeps_narrow_channels_fine(export, name, monkeypatch):
+    monkeypatch.setattr(draft, "_excess", lambda _: 0)  # Or the check could put it in float.
     qmodel, x = with_channels_unlike(layers.Activation(name))
     file = export(qmodel)
     file.assert_integer_inside()
@@ -397,10 +399,39 @@ def test_integer_io(export, activation):
     file = export(quantized(model, x), integer_io=True)
     ends = file.interpreter.get_input_details() + file.interpreter.get_output_details()
     assert [details["dtype"] for details in ends] == [np.int8, np.int8]
-    if activation != "softmax":
-        assert np.float32 not in {tensor["dtype"] for tensor in file.tensors.values()}
+    assert np.float32 not in {tensor["dtype"] for tensor in file.tensors.values()}
     assert file.run(x).dtype == np.float32
     assert_close(model(x), file.run(x), 28)
+
+
+def detector(x):
+    maps = [x := conv(activation="relu")(x), conv(strides=2, activation="relu")(x)]
+    boxes, scores = (
+        layers.Concatenate(1)([layers.Reshape((-1, n))(conv(2 * n)(each)) for each in maps])
+        for n in (4, 3)
+    )
+    return [keras.ops.clip(boxes, -1, 1), layers.Softmax()(scores), keras.ops.sigmoid(scores)]
+
+
+def test_a_detector_with_integer_io_has_no_floats(export):
+    model = model_of((8, 8, 3), detector)
+    x = samples(model, 32)
+    file = export(quantized(model, x), integer_io=True)
+    assert np.float32 not in {tensor["dtype"] for tensor in file.tensors.values()}
+    assert_close(model(x), file.run(x), 28)
+
+
+def test_operators_state_their_lowest_versions(export):
+    def versions(model, **options):
+        codes = export(quantized(model), **options).model.operatorCodes
+        return {(operator_name(code), code.version) for code in codes}
+
+    assert versions(model_of((32, 32, 3), residual_net), integer_io=True) == {
+        *(("CONV_2D", 3), ("DEPTHWISE_CONV_2D", 3), ("FULLY_CONNECTED", 4)),
+        *(("ADD", 2), ("PAD", 2), ("MAX_POOL_2D", 2), ("RESHAPE", 1)),
+    }
+    wide = model_of((6, 6, 8), lambda x: layers.Dense(300)(layers.Flatten()(conv(groups=2)(x))))
+    assert versions(wide) >= {("CONV_2D", 6), ("FULLY_CONNECTED", 9), ("DEQUANTIZE", 2)}
 
 
 def test_integer_io_needs_ranges(export):

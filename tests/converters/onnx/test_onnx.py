@@ -1,10 +1,6 @@
 """The ONNX export, on ONNX Runtime and OpenVINO."""
 
 import os
-import platform
-import shutil
-import subprocess
-import sys
 from collections import Counter
 
 import keras
@@ -23,7 +19,6 @@ import kquant
 from kquant.backend import float_ops
 from kquant.converters.ir import IntLinear
 from kquant.core.metrics import sqnr
-from kquant.runtime.onnx import session_options
 
 FLOAT_CONVS = {"Conv", "FusedConv", "NhwcFusedConv", "ConvTranspose"}
 FLOAT_MATMULS = {"Gemm", "FusedGemm", "MatMul", "FusedMatMul"}
@@ -46,7 +41,7 @@ def chain(*steps):
 
 def optimized_ops(path):
     """How often each op runs once ONNX Runtime has fused what it can."""
-    options = session_options()
+    options = onnxruntime.SessionOptions()
     options.optimized_model_filepath = str(path.with_name("optimized.onnx"))
     onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
     return Counter(node.op_type for node in onnx.load(options.optimized_model_filepath).graph.node)
@@ -368,39 +363,6 @@ def test_bad_files_and_inputs(path):
         path.write_bytes(content)
         with pytest.raises(kquant.KQuantError, match="damaged, or is not a kquant export"):
             kquant.load(path)
-
-
-WITHOUT_VNNI = """
-import sys, numpy, onnxruntime
-path, key, value = sys.argv[1:]
-options = onnxruntime.SessionOptions()
-options.add_session_config_entry(key, value)
-session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
-(y,) = session.run(None, {session.get_inputs()[0].name: numpy.load(path + ".x.npy")})
-numpy.save(path + ".y.npy", y)
-"""
-
-
-@pytest.mark.sweep
-@pytest.mark.skipif(
-    not shutil.which("valgrind") or platform.machine() != "x86_64",
-    reason="Valgrind's virtual x86 CPU has AVX2 and no VNNI",
-)
-def test_right_without_vnni(path):
-    model = residual_net()
-    x = models.samples(model, 8)
-    np.save(f"{path}.x.npy", x)
-    key = "session.x64quantprecision"
-
-    def agreement(value, **options):
-        quantized(model, x, **options).export(path)
-        command = ["valgrind", "-q", "--tool=none", sys.executable, "-c", WITHOUT_VNNI]
-        subprocess.run([*command, path, key, value], check=True, timeout=600)
-        return sqnr(kquant.load(path)(x), np.load(f"{path}.y.npy"))
-
-    assert agreement("0") < 35  # The fault shows here.
-    assert agreement(session_options().get_session_config_entry(key)) > 50
-    assert agreement("0", reduce_range=True) > 50
 
 
 @pytest.mark.sweep

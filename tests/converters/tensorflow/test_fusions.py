@@ -26,7 +26,7 @@ from kquant.converters.ir import Dequantize, Quantize
 
 SHAPE = (10, 10, 8)
 BIAS, RELU = "Conv+BiasAdd+Requantize", "Conv+BiasAdd+Relu+Requantize"
-SUM = "Conv+BiasAdd+Sum+Relu+Requantize"
+SUM, SUMS = "Conv+BiasAdd+Sum+Relu+Requantize", "Conv+BiasAdd"
 
 
 def stem(x):
@@ -43,7 +43,8 @@ def checked(body, path, shape=SHAPE, **options):
     qmodel = round_trip(model, path, **options)
     inputs, graph = [samples(model, 2, seed=1)], integer_graph(qmodel)
     assert assert_groups_match_reference(qmodel, inputs)
-    assert_nodes_match_reference(graph, inputs)
+    for engine in ("onednn", "xla"):
+        assert_nodes_match_reference(graph, inputs, engine)
     quantizes = (node for node in graph.nodes if isinstance(node.op, Quantize))
     assert not any(graph.producer(node.input, Dequantize) for node in quantizes)
     return kernel_counts(path)
@@ -69,8 +70,8 @@ def padded(layer, amounts=((0, 1), (2, 1))):
             id="unequal strides",
         ),
         pytest.param(
-            lambda x: padded(conv(strides=2, padding="valid", activation="relu"))(x),
-            {RELU: 1, "Pad": 0, "PadV2": 0},
+            lambda x: padded(conv(strides=2, padding="valid", activation="relu"))(stem(x)),
+            {RELU: 2, "Pad": 0, "PadV2": 0},
             id="pad, strided conv",
         ),
         pytest.param(
@@ -85,7 +86,7 @@ def padded(layer, amounts=((0, 1), (2, 1))):
         ),
         pytest.param(
             lambda x: stem(padded(layers.MaxPooling2D(3, 2), 1)(conv()(x))),
-            {"Pad": 1, "QuantizedMaxPool": 1},
+            {"PadV2": 1, "QuantizedMaxPool": 1},
             id="a pad that a signed max pool must keep",
         ),
         pytest.param(
@@ -120,18 +121,11 @@ def test_pattern(body, expected, tmp_path):
     [
         pytest.param(
             lambda x: layers.Dense(4)(layers.Dense(8, "relu")(layers.Flatten()(stem(x)))),
-            {"MatMul+BiasAdd+Relu+Requantize": 1, "MatMul+BiasAdd+Dequantize": 1},
+            {RELU: 2, SUMS: 1},
             id="flatten, dense",
         ),
-        *(
-            pytest.param(
-                lambda x, name=name: layers.Dense(4, name)(stem(x)),
-                {f"MatMul+BiasAdd+{fused}+Dequantize": 1},
-                id=f"dense, {name}",
-            )
-            for name, fused in (("gelu", "GeluExact"), ("relu6", "Relu6"), ("tanh", "Tanh"))
-        ),
-        pytest.param(lambda x: conv()(stem(x)), {"Conv+BiasAdd": 1}, id="unrounded output"),
+        pytest.param(lambda x: layers.Dense(4, "gelu")(stem(x)), {RELU: 1, SUMS: 0}, id="on XLA"),
+        pytest.param(lambda x: conv()(stem(x)), {SUMS: 1}, id="unrounded output"),
     ],
 )
 def test_pattern_at_an_output(body, expected, tmp_path):
@@ -249,8 +243,9 @@ def exported(tmp_path_factory):
 
 def test_resnet50(exported):
     qmodel, report, counts = exported("ResNet50")
-    assert (count(counts, "Conv"), counts[SUM]) == (53, 16)
-    assert not any(counts[op] for op in ("Pad", "PadV2", "Relu", "FusedBatchNormV3"))
+    assert (count(counts, "Conv"), counts[SUM]) == (53 + 1, 16)  # The head runs as a conv.
+    assert not any(counts[op] for op in ("Pad", "Relu", "FusedBatchNormV3"))
+    assert counts["PadV2"] == 1  # The signed input's zero point is not the kernels' padding.
     assert counts["AddV2"] == 1  # It passes a NaN on to the output.
     graph = integer_graph(qmodel)
     quantized_inputs = [node.input for node in graph.nodes if isinstance(node.op, Quantize)]
@@ -261,7 +256,7 @@ def test_resnet50(exported):
 
 def test_mobilenet_v2(exported):
     _, report, counts = exported("MobileNetV2")
-    assert count(counts, "Conv") + count(counts, "Depthwise") == 52
+    assert count(counts, "Conv") + count(counts, "Depthwise") == 52 + 1
     assert (counts[SUM], counts["DeepCopy"], counts["Pad"]) == (10, 0, 0)
     assert report.int8_share == 1
 
@@ -304,4 +299,4 @@ def test_squeeze_excite_stays_between_two_kernels(tmp_path, shape, activation):
     counts = kernel_counts(tmp_path / "model")
     assert not {"Mean", "Mul", "Sigmoid"} & counts.keys()
     assert counts["Sum"] == 1  # Of the input, to find a NaN.
-    assert sum(count(counts, kernel) for kernel in ("Conv", "Depthwise", "MatMul")) == 2
+    assert sum(count(counts, kernel) for kernel in ("Conv", "Depthwise")) == 2

@@ -1,0 +1,104 @@
+"""The default exports on CPUs with and without VNNI: SQNR in every runtime, and speed on AVX2.
+
+Usage: cpus.py IMAGES, a folder that has calibration/ and evaluation/.
+ONEDNN_MAX_CPU_ISA reaches TensorFlow's oneDNN and OpenVINO, but not XLA, ONNX Runtime or LiteRT.
+With qemu-user-static installed, the last two also run on an emulated Haswell.
+"""
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import hub
+import keras
+import models
+import numpy as np
+import pretrained
+import tensorflow as tf
+from keras import layers
+from timing import race
+
+import kquant
+from kquant.core.metrics import sqnr
+
+CNNS = ("resnet50", "mobilenetv2", "efficientnet", "mobilenetv3_large")
+SAMPLES = 16
+"""Emulation is slow."""
+
+
+def timm(short_name):
+    return pretrained.timm(next(name for name in pretrained.NAMES if name.startswith(short_name)))
+
+
+def mlp(*widths):
+    hidden = [layers.Dense(width, "relu") for width in widths[1:-1]]
+    return keras.Sequential([keras.Input(widths[:1]), *hidden, layers.Dense(widths[-1])])
+
+
+def cases(images):
+    """Each model's name, the model, its calibration data, its test data and its mode."""
+    data = [pretrained.images(Path(images, part))[0] for part in ("calibration", "evaluation")]
+    for name in CNNS:
+        yield name, timm(name), *data, "static"
+    sentences = hub.sentences(128 + SAMPLES)
+    parts = ({k: v[part] for k, v in sentences.items()} for part in (slice(128), slice(128, None)))
+    yield "minilm", hub.minilm(), *parts, "static"
+    multiplier = [layers.DepthwiseConv2D(3, depth_multiplier=3, activation="relu")]
+    small = {
+        "odd_mlp": mlp(301, 513, 255, 33),
+        "one_channel": models.mnist_net(),
+        "multiplier": keras.Sequential(
+            [keras.Input((32, 32, 8)), *multiplier, layers.Conv2D(8, 1)]
+        ),
+        "dynamic": mlp(301, 513, 255, 33),
+    }
+    for name, model in small.items():
+        data = (models.samples(model, 256, seed) for seed in (0, 1))
+        yield name, model, *data, "dynamic" if name == "dynamic" else "static"
+
+
+def accuracy(images, folder):
+    exact = {}
+    for name, model, calibration, test, mode in cases(images):
+        qmodel = kquant.quantize_model(model, calibration, config=kquant.Config(mode=mode))
+        for suffix in ("", ".onnx", ".tflite"):
+            qmodel.export(folder / f"{name}{suffix}")
+        test = keras.tree.map_structure(lambda x: x[:SAMPLES], test)
+        np.savez(folder / f"{name}.npz", *keras.tree.flatten(test))
+        exact[name] = keras.tree.flatten(model(test))[-1]
+    capped = ("tensorflow", "without_xla", "openvino")
+    cpus = {"this CPU": ([], "ALL", ())}
+    cpus |= {isa: ([], isa, capped) for isa in ("AVX512_CORE", "AVX2")}
+    if qemu := shutil.which("qemu-x86_64-static"):
+        cpus["Haswell"] = ([qemu, "-cpu", "Haswell"], "ALL", ("onnxruntime", "litert"))
+    for cpu, (emulator, isa, runtimes) in cpus.items():
+        (results := folder / cpu).mkdir()
+        command = [*emulator, sys.executable, Path(__file__).with_name("runtimes.py")]
+        env = {**os.environ, "ONEDNN_MAX_CPU_ISA": isa}
+        subprocess.run([*command, folder, results, *runtimes], env=env, check=True)
+        for name, want in exact.items():
+            answers = np.load(results / f"{name}.npz").items()
+            print(cpu, name, *(f"{by} {sqnr(want, y):.2f}" for by, y in answers), flush=True)
+
+
+def speed(folder):
+    """At batch 16. These three run wholly on oneDNN, apart from the input's rounding."""
+    wide = mlp(2048, 2048, 2048, 2048, 10)
+    kquant.quantize_model(wide, models.samples(wide, 256)).export(folder / "wide_mlp")
+    for name, model in {**{name: timm(name) for name in CNNS[:2]}, "wide_mlp": wide}.items():
+        x, exact, int8 = models.samples(model, 16), tf.function(model), kquant.load(folder / name)
+        times = race({"float": lambda f=exact, x=x: f(x).numpy(), "int8": lambda f=int8, x=x: f(x)})
+        print("AVX2", name, f"{times['float'] / times['int8']:.2f}x", times, flush=True)
+
+
+if __name__ == "__main__":
+    if sys.argv[1] == "--speed":
+        speed(Path(sys.argv[2]))
+    else:
+        with tempfile.TemporaryDirectory() as scratch:
+            accuracy(sys.argv[1], Path(scratch))
+            capped = {**os.environ, "ONEDNN_MAX_CPU_ISA": "AVX2"}
+            subprocess.run([sys.executable, __file__, "--speed", scratch], env=capped, check=True)
