@@ -13,8 +13,8 @@ from typing import Any
 
 import keras
 import tensorflow as tf
+from keras.src.backend.common import AutocastScope as autocast_to
 from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
-from keras.src.backend.common.variables import AutocastScope as autocast_to
 from keras.src.models import Functional
 
 __all__ = ["Functional", "autocast_to", "get_keras_mask", "set_keras_mask"]
