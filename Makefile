@@ -3,7 +3,7 @@ VENV ?= .venv
 INC_VENV ?= .venv-inc
 BIN = $(VENV)/bin
 
-.PHONY: demo test lint sweep benchmark accuracy neural-compressor
+.PHONY: demo test lint sweep benchmark accuracy cpus neural-compressor
 
 demo: $(VENV)/demo.stamp
 	$(BIN)/python examples/demo.py
@@ -25,6 +25,10 @@ benchmark: $(VENV)/benchmark.stamp neural-compressor
 accuracy: $(VENV)/benchmark.stamp neural-compressor
 	$(if $(IMAGES),,$(error Set IMAGES to a folder that has calibration/ and evaluation/))
 	INC_VENV=$(INC_VENV) $(BIN)/python benchmarks/accuracy.py "$(IMAGES)" $(ARGS)
+
+cpus: $(VENV)/benchmark.stamp
+	$(if $(IMAGES),,$(error Set IMAGES to a folder that has calibration/ and evaluation/))
+	$(BIN)/python benchmarks/cpus.py "$(IMAGES)"
 
 neural-compressor: $(INC_VENV)/installed
 
