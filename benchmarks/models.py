@@ -80,10 +80,10 @@ class ResizeLike(layers.Layer):
         return (*like_shape[:3], x_shape[3])
 
 
-def deeplab(size=128, width=256):
-    """DeepLabV3+ on MobileNetV2, from uint8 pixels."""
+def deeplab(size=128, width=256, blocks=6):
+    """DeepLabV3+ on the first blocks of MobileNetV2, from uint8 pixels."""
     base = keras.applications.MobileNetV2((size, size, 3), include_top=False, weights=None)
-    taps = [base.get_layer(f"block_{index}_expand_relu").output for index in (3, 13)]
+    taps = [base.get_layer(f"block_{index}_expand_relu").output for index in (3, blocks)]
     inputs = keras.Input((size, size, 3), dtype="uint8")
     pixels = ops.cast(inputs, "float32") / 127.5 - 1
     fine, coarse = keras.Model(base.input, taps, name="backbone")(pixels)

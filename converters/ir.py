@@ -55,7 +55,7 @@ class IntLinear:
     Attributes:
         weights: int8, laid out as `ops.Linear` describes.
         scale: Positive, and large enough that `bias / scale` fits in int32.
-        partial: The qparams of the value before the residual is added.
+        pre_add: The qparams of the value before the residual is added.
         input_scale: Where the cost rule leaves `x` in float: the scales that are inside `weights`
             and must be divided out, laid over the kernel. Only oneDNN exports have these.
         is_dynamic: `x` comes from a dynamic Quantize.
@@ -116,6 +116,15 @@ class IntLinear:
         linear = replace(self.linear, kernel_shape=weights.shape, **changes)
         return replace(self, linear=linear, weights=np.ascontiguousarray(weights))
 
+    def zero_point_sums(self, x: QParams, x_zero: int) -> np.ndarray:
+        """What each sum lacks if a kernel subtracts `x_zero`, and not the true zero points."""
+        *_, inputs, outputs = self.weights.shape
+        groups, shift = self.linear.groups, x_zero - x.zero_point.astype(np.float64)
+        if not shift.any():
+            return np.zeros(outputs)
+        taps = self.weights.reshape(-1, inputs, groups, outputs // groups).sum(0, np.int32)
+        return np.einsum("igo,gi->go", taps, np.resize(shift, (groups, inputs))).ravel()
+
     def requantization(
         self, x: QParams, x_zero: int, y: QParams | None, y_zero: int
     ) -> tuple[np.ndarray, np.ndarray]:
@@ -126,12 +135,8 @@ class IntLinear:
         What the true zero points differ by is folded into the bias. With no `y`, the result is
         the real value.
         """
-        *_, inputs, outputs = self.weights.shape
-        groups, scale, bias = self.linear.groups, self.scale.astype(np.float64), self.bias
-        if (shift := x_zero - x.zero_point.astype(np.float64)).any():
-            taps = self.weights.reshape(-1, inputs, groups, outputs // groups).sum(0, np.int32)
-            sums = np.einsum("igo,gi->go", taps, np.resize(shift, (groups, inputs)))
-            bias = bias + scale * sums.ravel()
+        scale = self.scale.astype(np.float64)
+        bias = self.bias + scale * self.zero_point_sums(x, x_zero)
         if y is None:
             return scale, bias
         return scale / y.scale, bias / y.scale.astype(np.float64) + (y.zero_point - y_zero)

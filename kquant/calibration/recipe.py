@@ -63,6 +63,9 @@ class Recipe:
     def _set_weights(self, group: QuantizedGroup, hessian: Hessian | None) -> None:
         group.weight_quantizer.reset()
         group.correction.assign(np.zeros(group.correction.shape))
+        # A filter bank's sums must not dip below zero, since a root or a log often follows.
+        if np.min(group.linear.kernel()) >= 0:
+            return
         if hessian and self.compensated_rounding:
             if group.weight_quantizer.is_paired or group.weight_quantizer.limit < largest_weight(8):
                 _refine_scales(group, hessian)

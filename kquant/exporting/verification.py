@@ -15,7 +15,7 @@ import tensorflow as tf
 from kquant.backend.data import Batch
 from kquant.core import Interface, KQuantError, TensorSpec, first_line
 from kquant.core.cost import check_size
-from kquant.core.metrics import OutputError, sqnr
+from kquant.core.metrics import COLLAPSE, OutputError, sqnr
 from kquant.core.synthetic import TRIAL_LENGTHS, made_up
 from kquant.layers.records import InputRange
 from kquant.layers.simulation import Simulation
@@ -30,6 +30,9 @@ FLOOR = 3.0
 _FAULT = 6.0
 """In dB. A loss this much beyond the tolerated one comes from a fault, and not from rounding."""
 
+_FLOAT_NOISE = 1e-5
+"""Of a value: what float32 sums in another order can change. Some outputs vary little more."""
+
 
 @dataclass(frozen=True)
 class Verdict:
@@ -37,6 +40,7 @@ class Verdict:
 
     Attributes:
         sqnr, agreement: Of the file against the float model, and against the simulation.
+        expected: Of the simulation against the float model.
         excess: How much more the file loses than chance and its own roundings explain.
         fault: Why the file must not be kept.
     """
@@ -44,6 +48,7 @@ class Verdict:
     name: str
     sqnr: float
     agreement: float
+    expected: float
     excess: float
     fault: str | None
 
@@ -150,7 +155,7 @@ class Check:
         fault = None
         if got.shape != simulated.shape:
             fault = f"has shape {got.shape} where the simulation has {simulated.shape}"
-            return Verdict(name, -math.inf, -math.inf, math.inf, fault)
+            return Verdict(name, -math.inf, -math.inf, math.inf, math.inf, fault)
         if name in self._random:
             return None
         if exact.shape != got.shape:  # Its length depends on the values.
@@ -163,6 +168,8 @@ class Check:
         if got.dtype.kind == "f" and expected < FLOOR:  # The simulation may have no signal left.
             moved = exact + (got - simulated)
             near_simulation = max(near_simulation, OutputError().add(exact, moved).sqnr)
+        if got.dtype.kind == "f" and _is_float_noise(simulated, got):
+            near_simulation = math.inf
         assert self._inputs is not None
         tolerance = 3 + 9 / math.sqrt(len(self._inputs[0])) + 20 / math.sqrt(max(got.size, 1))
         excess = min(expected - tolerance, ENOUGH) - near_float if near_simulation < ENOUGH else 0
@@ -170,23 +177,27 @@ class Check:
             fault = "holds NaN or infinity where the simulation is finite"
         elif excess > _FAULT or (self.is_real and near_simulation < FLOOR):
             fault = f"agrees with the simulation to only {near_simulation:.1f} dB"
-        return Verdict(name, error.sqnr, agreement.sqnr, excess, fault)
+        return Verdict(name, error.sqnr, agreement.sqnr, expected, excess, fault)
 
     def refuse_faults(self, verdicts: list[Verdict]) -> None:
+        is_excused = not self.is_real or self.asks_for_loss or self.is_trained
         for verdict in verdicts:
+            is_ruined = verdict.sqnr < FLOOR and not is_excused
+            if is_ruined and (verdict.expected < COLLAPSE or not verdict.fault):
+                raise KQuantError(
+                    "The export does not match the float model, so it was not kept: output "
+                    f"{verdict.name!r} has an SQNR of {verdict.sqnr:.1f} dB on the samples. Call "
+                    "`kquant.quantize_model(kquant.to_float(qmodel), data)` with data like them."
+                )
             if verdict.fault:
                 raise KQuantError(
                     "The export does not match the simulation, so it was not kept: output "
                     f"{verdict.name!r} {verdict.fault}. Keep unusual layers in float with a Rule, "
                     "and report this as a bug."
                 )
-            if (
-                self.is_real
-                and verdict.sqnr < FLOOR
-                and not (self.asks_for_loss or self.is_trained)
-            ):
-                raise KQuantError(
-                    "The export does not match the float model, so it was not kept: output "
-                    f"{verdict.name!r} has an SQNR of {verdict.sqnr:.1f} dB on the samples. Call "
-                    "`kquant.quantize_model(kquant.to_float(qmodel), data)` with data like them."
-                )
+
+
+def _is_float_noise(simulated: np.ndarray, got: np.ndarray) -> bool:
+    with np.errstate(all="ignore"):
+        relative = np.where(got == simulated, 0, got / simulated - 1)
+        return bool(np.sum(relative**2) <= got.size * _FLOAT_NOISE**2)

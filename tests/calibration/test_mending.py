@@ -221,3 +221,14 @@ print(kquant.summary(qmodel).int8_share, int(peak) / 2**20)
 def test_a_very_wide_layer_calibrates_in_modest_memory():
     share, gigabytes = map(float, run_python(WIDE).split())
     assert share == 1 and gigabytes < 2, gigabytes
+
+
+@pytest.mark.parametrize("bank", [layers.Dense(24, use_bias=False), conv(8, use_bias=False)])
+def test_a_filter_bank_gives_its_square_root_no_negative_sum(bank, tmp_path):
+    model, x = model_of((4, 8, 32), lambda x: keras.ops.sqrt(bank(x))), abs(normal(32, 4, 8, 32))
+    bank.kernel.assign(np.maximum(bank.kernel, 0))
+    qmodel = quantized(model, x)
+    assert kquant.summary(qmodel).int8_share == 1
+    for run in exported(qmodel, tmp_path):
+        assert not run(0 * x).any()
+        assert np.isfinite(run(x * (np.arange(32) == 5))).all()

@@ -16,7 +16,8 @@ from kquant.core.metrics import OutputError
 from kquant.exporting.verification import Check
 from kquant.runtime.loading import LoadedModel
 
-CONFIG = kquant.Config(**PLAIN, **TINY)  # Each layer's own noise is then known.
+# Each layer's own noise is then known.
+CONFIG = kquant.Config(**PLAIN, **TINY, channel_scales=False)
 ODD_NAME = "<img src=x onerror=alert(1)> $x^$ [red]层*"
 
 

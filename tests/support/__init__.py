@@ -26,6 +26,9 @@ from support import reference
 
 ROOT = Path(__file__).parents[2]
 
+XLA_MATMUL = "BatchMatMulV3"
+"""TensorFlow's op for a product with an int32 result."""
+
 TINY = {"force_int8": True}
 """For a test that counts int8 kernels in layers so small that the cost rule would skip them."""
 
@@ -95,27 +98,27 @@ def round_trip(model, path, data=None, floor=25, **options):
 
 
 def fast_path(path):
-    """The nodes of a SavedModel's compiled path, other than those that XLA compiles."""
+    """The nodes of a SavedModel's compiled path. Of those that XLA compiles, only int8 matmuls."""
     stored = SavedModel.FromString((Path(path) / "saved_model.pb").read_bytes())
     functions = stored.meta_graphs[0].graph_def.library.function
     bodies = [function.node_def for function in functions]
-    compiled = {f.signature.name for f in functions if "_XlaMustCompile" in f.attr}
+    compiled = {f.signature.name: f.node_def for f in functions if "_XlaMustCompile" in f.attr}
     fused = (kernels.CONV, kernels.DEPTHWISE)
 
-    def rank(body):
+    def inside(body):
         names = (node.attr["f"].func.name for node in body if "f" in node.attr)
-        return (
-            any(name in compiled for name in names),
-            sum(node.op in fused for node in body),
-            -len(body),
-        )
+        return [node for name in names for node in compiled.get(name, ())]
 
-    return max(bodies, key=rank)
+    def rank(body):
+        return bool(inside(body)), sum(node.op in fused for node in body), -len(body)
+
+    body = max(bodies, key=rank)
+    return [*body, *(node for node in inside(body) if node.op == XLA_MATMUL)]
 
 
 def kernel_counts(path):
     """How often each op runs on the fast path. Fused ops are spelled as "Conv+BiasAdd+Relu"."""
-    short = {kernels.CONV: "Conv", kernels.DEPTHWISE: "Depthwise"}
+    short = {kernels.CONV: "Conv", kernels.DEPTHWISE: "Depthwise", XLA_MATMUL: "Xla+BiasAdd"}
 
     def label(node):
         fused = node.attr["fused_ops"].list.s if node.op in short else []

@@ -310,7 +310,7 @@ def test_conv1d_and_its_pool_are_int8(tmp_path):
 
     round_trip(model_of((16, 4), body), tmp_path)
     counts = kernel_counts(tmp_path)
-    assert (count(counts, "Conv"), counts["QuantizedMaxPool"], count(counts, "MatMul")) == (1, 1, 1)
+    assert (count(counts, "Conv"), counts["QuantizedMaxPool"], count(counts, "Xla")) == (1, 1, 1)
 
 
 @pytest.mark.parametrize(
@@ -331,7 +331,7 @@ def test_attention_mask_holds(tmp_path):
     model = randomized(keras.Model([x, mask], attention(query=x, value=x, attention_mask=mask)))
     data = [samples(model, 16)[0], np.tile(np.arange(6) < 4, (16, 6, 1))]
     assert kquant.summary(round_trip(model, tmp_path, data)).fusions == {"MatMul": 4}
-    assert count(kernel_counts(tmp_path), "MatMul") == 2  # Query, key and value share one.
+    assert count(kernel_counts(tmp_path), "Xla") == 2  # Query, key and value share one.
     changed = data[0].copy()
     changed[:, 4:] *= -1
     run = kquant.load(tmp_path)

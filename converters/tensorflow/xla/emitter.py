@@ -44,8 +44,9 @@ def emit(graph: Graph, node: Node, inputs: Sequence[tf.Tensor], weights: tf.Tens
         x = portable.stored_as(x, "int8")
         groups = (tf.split(each, op.linear.groups, -1) for each in (x, weights))
         sums = tf.concat([_sums(op.linear, *group) for group in zip(*groups, strict=True)], -1)
-    scale, bias = op.requantization(qparams, QMID * (x.dtype == tf.int8), None, 0)
-    y = tf.cast(sums, tf.float32) * scale.astype(np.float32) + bias.astype(np.float32)
+    # In integers, or an exact zero could come out just below it, and a square root be NaN.
+    sums += op.zero_point_sums(qparams, QMID * (x.dtype == tf.int8)).astype(np.int32)
+    y = tf.cast(sums, tf.float32) * op.scale + op.bias
     return portable.finished(graph, node, y, inputs[1:])
 
 

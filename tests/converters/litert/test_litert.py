@@ -19,7 +19,7 @@ from kquant.converters.ir import IntLinear
 from kquant.converters.litert.flatbuffer import operator_name
 from kquant.core import ops
 from kquant.core.metrics import sqnr
-from kquant.exporting import draft
+from kquant.exporting.verification import Check
 
 KERNELS = ("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED")
 
@@ -257,7 +257,7 @@ def error_in_steps(file, qmodel, x, channels=slice(None)):
 
 @pytest.mark.parametrize("name", ["swish", "hard_swish"])
 def test_an_integer_swish_keeps_narrow_channels_fine(export, name, monkeypatch):
-    monkeypatch.setattr(draft, "_excess", lambda _: 0)  # Or the check could put it in float.
+    monkeypatch.setattr(Check, "verdicts", lambda *_: [])  # Or the check could put it in float.
     qmodel, x = with_channels_unlike(layers.Activation(name))
     file = export(qmodel)
     file.assert_integer_inside()

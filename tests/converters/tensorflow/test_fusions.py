@@ -71,7 +71,7 @@ def padded(layer, amounts=((0, 1), (2, 1))):
         ),
         pytest.param(
             lambda x: padded(conv(strides=2, padding="valid", activation="relu"))(stem(x)),
-            {RELU: 2, "Pad": 0, "PadV2": 0},
+            {RELU: 2, "Pad": 0, "PadV2": 1},  # Each conv on a signed tensor is padded beforehand.
             id="pad, strided conv",
         ),
         pytest.param(
@@ -86,7 +86,7 @@ def padded(layer, amounts=((0, 1), (2, 1))):
         ),
         pytest.param(
             lambda x: stem(padded(layers.MaxPooling2D(3, 2), 1)(conv()(x))),
-            {"PadV2": 1, "QuantizedMaxPool": 1},
+            {"PadV2": 2 + 1, "QuantizedMaxPool": 1},
             id="a pad that a signed max pool must keep",
         ),
         pytest.param(
@@ -246,7 +246,7 @@ def test_resnet50(exported):
     assert (count(counts, "Conv"), counts[SUM]) == (53 + 1, 16)  # The head runs as a conv.
     assert not any(counts[op] for op in ("Pad", "Relu", "FusedBatchNormV3"))
     assert counts["PadV2"] == 1  # The signed input's zero point is not the kernels' padding.
-    assert counts["AddV2"] == 1  # It passes a NaN on to the output.
+    assert counts["AddV2"] == 2  # One follows the head's sums, and one passes a NaN on.
     graph = integer_graph(qmodel)
     quantized_inputs = [node.input for node in graph.nodes if isinstance(node.op, Quantize)]
     pooled = [node.output for node in graph.nodes if node.name == "avg_pool"]
