@@ -61,6 +61,11 @@ class QuantizedGroup(StepLayer):
         return [call for call in self.contents.calls if isinstance(call, AffineCall)]
 
     @property
+    def has_bias(self) -> bool:
+        """Its own, or from a batch norm."""
+        return bool(self.linear.bias().numpy().any() or _composed(self.affines)[1].numpy().any())
+
+    @property
     def is_bypassed(self) -> tf.Tensor:
         """Whether the layer computes in float, as it also must if its input is not quantized."""
         own = is_set(self.bypassed)

@@ -35,7 +35,7 @@ class ConsumerConstraints:
             if node.output in last and not has_weights:  # See `integer_outputs`.
                 last.update(node.inputs)
                 self.feed_int8.update(node.inputs)
-            goes_on = isinstance(
+            goes_on = self.keeps_qparams(node) or isinstance(
                 node.op, (*ops.ELEMENTWISE, ops.Move, ops.Pad, ops.Pool, ops.Concat)
             )
             if isinstance(node.op, Quantize) or (goes_on and node.output in self.feed_int8):
@@ -45,6 +45,10 @@ class ConsumerConstraints:
                 join = self._joins[node.output] = self.declared(node.output, qparams)
             if join and isinstance(node.op, ops.Concat | ops.Pool | ops.Move):
                 self._joins.update(dict.fromkeys(node.inputs, join))
+
+    def keeps_qparams(self, node: Node) -> bool:
+        """Whether a float fallback runs on int8. XNNPACK is quicker at these in float."""
+        return self.integer_io and getattr(node.op, "kind", None) == "spatial"
 
     def declared(self, tensor: str, qparams: QParams) -> DeclaredQParams:
         """The parts of a concat must all declare the same qparams."""

@@ -16,7 +16,15 @@ from ai_edge_litert import schema_py_generated as schema
 
 from kquant.backend import float_ops
 from kquant.converters.litert import kernels
-from kquant.converters.litert.flatbuffer import File, Operator, Value, operator_name, quantization
+from kquant.converters.litert.flatbuffer import (
+    File,
+    Operator,
+    Value,
+    constant,
+    dims_of,
+    operator_name,
+    quantization,
+)
 from kquant.core import KQuantError, Node, first_line
 from kquant.core.graph import execute, needed_nodes
 
@@ -147,6 +155,10 @@ def _join(file: File, sources: Sequence[Value], sinks: Sequence[Value]) -> None:
             for side in (record.inputs, record.outputs, record.intermediates)
         )
         name = operator_name(file.model.operatorCodes[record.opcodeIndex])
+        if name == "RSQRT":  # XNNPACK's gives NaN at zero, as in the norm of a blank vector.
+            (x,) = inputs
+            floor = constant("tiny", np.finfo(np.float32).tiny, "float32")
+            inputs = [file.add("MAXIMUM", [x, floor], Value("floored", dims_of(x), "float32"))]
         file.operators.append(Operator(name, inputs, outputs, record, intermediates))
         _retype(file, file.operators[-1])
     for place, sink in copies:

@@ -61,6 +61,12 @@ def constant(name: str, data: Any, dtype: str, scales: Any = None, axis: int = 0
     return value
 
 
+def dims_of(tensor: Any) -> tuple[int | None, ...]:
+    """Also of a tensor that TensorFlow's converter made."""
+    lengths = tensor.shape if tensor.shapeSignature is None else tensor.shapeSignature
+    return tuple(None if length < 0 else int(length) for length in lengths)
+
+
 def operator_name(code: Any) -> str:
     return _NAMES[max(code.builtinCode, code.deprecatedBuiltinCode)]
 
@@ -118,6 +124,15 @@ class File:
         """Of a float constant that TensorFlow's converter made."""
         data = self.model.buffers[tensor.buffer].data
         return None if data is None else np.frombuffer(data, np.float32).reshape(tensor.shape)
+
+    def float_operators(self, outputs: Sequence[Any]) -> list[str]:
+        """The names of those on the way to `outputs` that read and write floats."""
+        names = (
+            op.name
+            for op in self._in_order(list(outputs))
+            if op.inputs[0].type == op.outputs[0].type == schema.TensorType.FLOAT32
+        )
+        return sorted(set(names))
 
     def pack(self, inputs: Mapping[str, Any], outputs: Mapping[str, Any], metadata: str) -> bytes:
         model, operators = self.model, self._in_order(list(outputs.values()))

@@ -17,7 +17,7 @@ from kquant.converters import fitting
 from kquant.converters.fitting import DeclaredQParams
 from kquant.converters.litert import kernels
 from kquant.converters.litert.elementwise import FIXED_OUTPUTS
-from kquant.converters.litert.flatbuffer import Operator, Value, constant
+from kquant.converters.litert.flatbuffer import Operator, Value, constant, dims_of
 from kquant.converters.litert.lowering import Lowering
 from kquant.core import QMID, QParams
 
@@ -65,7 +65,7 @@ class IntegerOutputs:
     def quantized(self, y: Any, declared: DeclaredQParams) -> Value:
         """`y` in int8. An operator that has no int8 form stays, and its result is rounded."""
         file, op = self._file, self._producers.get(y)
-        result = Value(tf.compat.as_str(y.name), _dims(y), "int8", declared)
+        result = Value(tf.compat.as_str(y.name), dims_of(y), "int8", declared)
         if x := self._held.get(y):
             result = kernels.requantize(
                 file, x, declared.over(len(x.qparams.scale)), declared
@@ -99,8 +99,3 @@ def _ends(qparams: QParams) -> Span:
 
 def _floats(op: Operator) -> list[Any]:
     return [x for x in op.inputs if x and x.type == schema.TensorType.FLOAT32]
-
-
-def _dims(tensor: Any) -> tuple[int | None, ...]:
-    lengths = tensor.shape if tensor.shapeSignature is None else tensor.shapeSignature
-    return tuple(None if length < 0 else int(length) for length in lengths)

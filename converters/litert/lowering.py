@@ -66,8 +66,10 @@ class Lowering:
         declared = self.constraints.declared(node.output, qparams)
         if pixels := self._pixels(node.input, qparams):
             pixels.declare(declared)
+            x = pixels
             # XNNPACK has no QUANTIZE from uint8 to int8, and this detour is exact.
-            x = self.file.add("DEQUANTIZE", [pixels], Value(node.name, pixels.dims, "float32"))
+            if not self.constraints.integer_io:
+                x = self.file.add("DEQUANTIZE", [pixels], Value(node.name, pixels.dims, "float32"))
             y = Value(node.name, pixels.dims, "int8", declared)
             return QTensor(self.file.add("QUANTIZE", [x], y), qparams)
         return kernels.quantize(self.file, self.reals[node.input], qparams, declared)
@@ -144,6 +146,8 @@ class Lowering:
         if not (is_wanted and self.quantized.keys() >= set(node.inputs)):
             return None
         x, output = self.quantized[node.input], self.graph.tensors[node.output]
+        if self.constraints.keeps_qparams(node):
+            return self._move(node, x)
         if isinstance(op, ops.Move):
             is_movable = self._keeps_channels(node) or fitting.is_per_tensor(x.qparams)
             return (

@@ -17,8 +17,9 @@ from kquant.core import Graph, Interface, KQuantError, TensorSpec
 from kquant.runtime.litert import input_names
 
 
-def write(graph: Graph, interface: Interface, path: Path, integer_io: bool = False) -> None:
-    """With `integer_io`, float inputs and outputs are int8, with one scale and zero point each."""
+def write(graph: Graph, interface: Interface, path: Path, integer_io: bool = False) -> str | None:
+    """With `integer_io`, float inputs and outputs are int8, with one scale and zero point each.
+    The result is then a warning, if floats remain between them."""
     graph = merge_stem_pixels(pad_in_float(graph), by_stride)
     graph = split_padding(graph, lambda x, window: not kernels.is_same_padding(window, x.shape))
     lowering = Lowering(graph, ConsumerConstraints(graph, integer_io))
@@ -41,6 +42,12 @@ def write(graph: Graph, interface: Interface, path: Path, integer_io: bool = Fal
             y = kernels.copy(file, y, y.like(y.dims, spec.name))
         outputs[spec.name] = y
     path.write_bytes(file.pack(inputs, outputs, interface.to_json()))
+    if integer_io and (names := file.float_operators(list(outputs.values()))):
+        return (
+            f"The file still computes in float, in {', '.join(names)}. For hardware that has no "
+            "floats, replace the layers that have no int8 kernel."
+        )
+    return None
 
 
 def _input(lowering: Lowering, tensor: str, spec: TensorSpec, integer_io: bool) -> Value:

@@ -17,7 +17,7 @@ _WITH_INT8 = {
     **dict.fromkeys(("GELU", "LEAKY_RELU", "LOGISTIC", "RELU", "RELU6", "SOFTMAX", "TANH"), 2),
     **dict.fromkeys(("CONCATENATION", "DEPTH_TO_SPACE", "GATHER", "MIRROR_PAD", "PACK", "PAD"), 2),
     **dict.fromkeys(("RESIZE_NEAREST_NEIGHBOR", "SLICE", "SPLIT", "SPLIT_V", "STRIDED_SLICE"), 2),
-    **dict.fromkeys(("TRANSPOSE", "UNPACK"), 2),
+    **dict.fromkeys(("REDUCE_MAX", "TRANSPOSE", "UNPACK"), 2),
     **dict.fromkeys(("BROADCAST_TO", "CONV_2D", "DEPTHWISE_CONV_2D", "REVERSE_V2", "TILE"), 3),
     "FULLY_CONNECTED": 4,
 }

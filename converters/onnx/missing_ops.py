@@ -35,6 +35,10 @@ def translate(graph: ir.Graph, node: ir.Node) -> None:
             else:
                 far = add("Sub", add("Exp", x), number(1.0))
             add("Where", add("Less", add("Abs", x), number(_NEARLY_LINEAR)), x, far)
+        case "OneHot":  # ONNX counts a negative index from the end, and TensorFlow gives zeros.
+            beyond = add("CastLike", node.inputs[1], x)
+            indices = add("Where", add("Less", x, number(0.0)), beyond, x)
+            add("OneHot", indices, *node.inputs[1:], **node.attributes)
         case _:
             return
     node.outputs[0].type = node.outputs[0].shape = None

@@ -12,6 +12,7 @@ import tensorflow as tf
 from kquant.backend.calls import Call
 from kquant.backend.inference import infer
 from kquant.backend.inspection import Behaviour, behaviours
+from kquant.backend.keras_internals import set_keras_mask
 from kquant.core import Graph, Interface, Node
 from kquant.core.config import Origin
 from kquant.core.cost import multiply_accumulates
@@ -73,6 +74,7 @@ class Trace:
 
         def seen(tensors: Sequence[str], values: Sequence[Any]) -> Sequence[Any]:
             for tensor, value in zip(tensors, values, strict=True):
+                set_keras_mask(value, None)  # A mask reaches an export only as an edge.
                 if tensor in watched:
                     watch(tensor, value)
             return values

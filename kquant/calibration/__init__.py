@@ -32,8 +32,16 @@ def calibrate(simulation: Simulation, stream: Iterable[Batch]) -> None:
             if count < _HOLD_EVERY:
                 first.append(batch)
         choose_and_apply(simulation, statistics, held, first, bars)
-    kept = first_samples([*held, *first], check_size(simulation.graph), simulation.interface)
+    kept = _some_of_each([*held, *first], simulation)
     simulation.samples = lambda: kept
+
+
+def _some_of_each(batches: list[Batch], simulation: Simulation) -> Batch:
+    """Samples for the export's check. Data is often sorted, so they come from several batches."""
+    shapes = [[x.shape[1:] for x in batch] for batch in batches]
+    alike = [batch for batch, shape in zip(batches, shapes, strict=True) if shape == shapes[0]]
+    rows = ([x[i : i + 1] for x in batch] for i in range(len(alike[0][0])) for batch in alike)
+    return first_samples(rows, check_size(simulation.graph), simulation.interface)
 
 
 def assume_range(simulation: Simulation, low: float, high: float) -> None:

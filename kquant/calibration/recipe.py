@@ -11,6 +11,7 @@ from kquant.calibration.equalization import equalization_factors
 from kquant.calibration.gptq import gptq
 from kquant.calibration.hessian import Hessian
 from kquant.calibration.statistics import Statistics
+from kquant.calibration.unranged import unranged_tensors
 from kquant.calibration.weight_scales import best_for_pairs, best_log_scales
 from kquant.core.qparams import largest_weight
 from kquant.layers.group import QuantizedGroup
@@ -28,7 +29,8 @@ class Recipe:
     bias_correction: bool = False
 
     def apply(self, simulation: Simulation, statistics: Statistics) -> None:
-        simulation.keep_in_float(statistics.unbounded)
+        unranged = unranged_tensors(simulation.trace, statistics.ranges)
+        simulation.keep_in_float(statistics.unbounded | unranged)
         self._set_ranges(simulation, statistics)
         for group in simulation.groups:
             hessian = statistics.hessians.get(group)
@@ -66,12 +68,14 @@ class Recipe:
         # A filter bank's sums must not dip below zero, since a root or a log often follows.
         if np.min(group.linear.kernel()) >= 0:
             return
+        # A layer with no bias gets none, so that a blank input stays blank.
+        corrects = self.bias_correction and group.has_bias
         if hessian and self.compensated_rounding:
             if group.weight_quantizer.is_paired or group.weight_quantizer.limit < largest_weight(8):
                 _refine_scales(group, hessian)
             if group.weight_quantizer.gptq_offsets is not None:
-                _compensate(group, hessian, cancels_mean=not self.bias_correction)
-        if hessian and self.bias_correction:
+                _compensate(group, hessian, cancels_mean=not corrects)
+        if hessian and corrects:
             error = group.linear.kernel() - group.kernel()
             group.correction.assign(hessian.mean_response(error.numpy()))
 

@@ -23,7 +23,11 @@ from kquant.runtime.loading import load
 
 
 class Draft:
-    """A file that is not yet in place."""
+    """A file that is not yet in place.
+
+    Attributes:
+        warning: What the format's writer had to say of it.
+    """
 
     def __init__(
         self,
@@ -35,6 +39,7 @@ class Draft:
     ) -> None:
         self._simulation, self._interface = simulation, interface
         self._format, self._path, self._options = format, path, options
+        self.warning: str | None = None
         self.integer_io = bool(options.get("integer_io"))
         self._exposed = set() if self.integer_io else exposed_tensors(simulation.graph)
 
@@ -53,7 +58,7 @@ class Draft:
             )
         interface = replace(interface, nan_inputs=() if is_tensorflow else nan_inputs(graph))
         try:
-            self._format.writer()(graph, interface, self._path, **self._options)
+            self.warning = self._format.writer()(graph, interface, self._path, **self._options)
         except (tf.errors.ResourceExhaustedError, tf.errors.PermissionDeniedError) as error:
             raise OSError(first_line(error)) from error
 

@@ -66,7 +66,8 @@ def export(
         verdicts, spared = draft.checked(check)
         check.refuse_faults(verdicts)
         size = sum(file.stat().st_size for file in (aside, *aside.rglob("*")) if file.is_file())
-    layers, sqnr = summarize(simulation), float(simulation.record.sqnr.numpy())
+    rounded = () if chosen.target == "onednn" else simulation.quantizers.keys() - spared
+    layers, sqnr = summarize(simulation, rounded), float(simulation.record.sqnr.numpy())
     report = ExportReport(
         path=str(path),
         format=chosen.name,
@@ -82,7 +83,8 @@ def export(
         unrounded=[node.name for node in simulation.graph.nodes if node.output in spared],
         unchecked=check.unchecked,
     )
-    report = replace(report, warnings=_warnings(report, layers, check))
+    found = [*_warnings(report, layers, check), *filter(None, [draft.warning])]
+    report = replace(report, warnings=found)
     for warning in report.warnings:
         warnings.warn(warning, stacklevel=3)
     return report

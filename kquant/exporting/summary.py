@@ -1,7 +1,7 @@
 """What was quantized, and why the rest was not."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +10,7 @@ from kquant.core.terminal import table
 from kquant.layers.simulation import Simulation
 from kquant.planner.cost_model import TOO_SMALL
 
-REVISED = "kept in float, since int8 here ruined an output"
+REVISED = "kept in float, since int8 here would ruin an output"
 
 _PRECISIONS = {"static": "int8", "dynamic": "int8, dynamic", "weights_only": "int8 weights"}
 _KINDS = {
@@ -78,15 +78,18 @@ class Summary:
         return f"{text}\n{self.int8_share:.1%} of the multiply-accumulates are int8.{note}"
 
 
-def summarize(simulation: Simulation) -> Summary:
+def summarize(simulation: Simulation, also_rounded: Container[str] = ()) -> Summary:
+    """`also_rounded` are the tensors that the cost rule skips, but that a file rounds anyway."""
     rows, fusions, revised = [], Counter[str](), simulation.bypassed
     for layer in simulation.steps:
         step, nodes = layer.contents.step, layer.contents.nodes
         precision, reason = _PRECISIONS.get(step.mode, "float"), step.reason
         if simulation.is_bypassed(layer):
             precision, reason = "float", REVISED
-        elif step.mode == "static" and not simulation.lookup.is_rounded(nodes[0].input):
-            precision, reason = "float", TOO_SMALL
+        elif step.mode == "static":
+            source = simulation.lookup.sources(nodes[0].input)[0].spec
+            if not source.rounds and source.tensor not in also_rounded:
+                precision, reason = "float", TOO_SMALL
         is_unplanned = simulation.is_bypassed(layer) or (
             isinstance(nodes[0].op, ops.FloatFallback) and simulation.config.mode != "float"
         )

@@ -59,6 +59,8 @@ class _Judge(Judge):
             weights has none, so its blocks are checked again.
     """
 
+    tied_masks = False
+
     def __init__(self, whole_blocks: dict[int, str] | None) -> None:
         self._whole_blocks, self._blocks_seen = whole_blocks, 0
 

@@ -59,6 +59,7 @@ def _description(blueprint: Blueprint) -> str:
             "config": blueprint.config.to_dict(),
             "fallbacks": list(blueprint.decisions.fallbacks.items()),
             "activations": [(y, x, op.name, op.slope) for y, (x, op) in activations],
+            "tied_masks": blueprint.decisions.tied_masks,
             "steps": entries(_STEP, blueprint.plan.steps),
             "quantizers": entries(_QUANTIZER, blueprint.plan.quantizers),
         }
@@ -76,13 +77,12 @@ def float_model(config: dict[str, Any], custom_objects: Any) -> tuple[keras.Mode
 
 def blueprint(stored: dict[str, Any], source: keras.Model, inputs: Any) -> Blueprint:
     """The stored model's blueprint, whatever today's tracer and planner would make of it."""
-    require_keys(stored, "fallbacks", "activations", "steps", "quantizers")
+    require_keys(stored, "fallbacks", "activations", "tied_masks", "steps", "quantizers")
     activations = {
         y: NamedActivation(x, ops.Activation(*op)) for y, x, *op in stored["activations"]
     }
-    traced, decisions = trace(
-        source, inputs, Replay(Decisions(dict(stored["fallbacks"]), activations))
-    )
+    decisions = Decisions(dict(stored["fallbacks"]), activations, stored["tied_masks"])
+    traced, decisions = trace(source, inputs, Replay(decisions))
     plan, graph = _plan(stored), traced.graph
     # Versions of Keras compute masks with different ops, and those are never quantized.
     by_last = {step.nodes[-1]: step for step in plan.steps}

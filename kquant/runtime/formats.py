@@ -15,7 +15,7 @@ class Format:
 
     Attributes:
         target: The `Config.target` whose simulation is exact for it.
-        writer_module: Has `write(graph, interface, path, **options)`.
+        writer_module: Has `write(graph, interface, path, **options)`, which may return a warning.
         reader_module: Has `read(path)`.
         extra: The package extra that installs what those import.
     """
@@ -28,7 +28,7 @@ class Format:
     extra: str | None = None
     options: tuple[str, ...] = ()
 
-    def writer(self) -> Callable[..., None]:
+    def writer(self) -> Callable[..., str | None]:
         return self._imported(f"kquant.converters.{self.writer_module}").write
 
     def reader(self) -> Callable[[Path], tuple[Interface, Runner]]:

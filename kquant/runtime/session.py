@@ -27,7 +27,7 @@ _ONEDNN_OPS = {CONV, DEPTHWISE, "_QuantizedMatMul"}
 
 
 def has_onednn() -> bool:
-    """macOS builds lack the fused ops. Arm builds have them, on slow kernels that can crash."""
+    """macOS builds lack the fused ops. Arm builds have them, on slow reference kernels."""
     is_x86 = platform.machine().lower() in ("x86_64", "amd64")
     return is_x86 and op_def_registry.get(CONV) is not None
 

@@ -22,10 +22,12 @@ class Decisions:
     Attributes:
         fallbacks: Why each call that stayed a float fallback did, by its key.
         activations: The tensors that are a known activation of an earlier one.
+        tied_masks: A ReversibleEmbedding's mask is traced. Format 1 lost it.
     """
 
     fallbacks: Mapping[str, str]
     activations: Mapping[str, NamedActivation]
+    tied_masks: bool
 
 
 class Judge:
@@ -34,6 +36,8 @@ class Judge:
     Args:
         disproven: The keys of calls, and the activations' tensors, that must stay as they are.
     """
+
+    tied_masks = True
 
     def __init__(self, disproven: Container[str] = ()) -> None:
         self._disproven = disproven
@@ -63,7 +67,7 @@ class Replay(Judge):
     """Decides as an earlier trace did."""
 
     def __init__(self, decisions: Decisions) -> None:
-        self._decisions = decisions
+        self._decisions, self.tied_masks = decisions, decisions.tied_masks
 
     def float_reason(self, key: str, call: RecordedCall) -> str | None:
         return self._decisions.fallbacks.get(key)

@@ -15,13 +15,28 @@ from kquant.tracing.unroll import is_block
 
 
 @contextmanager
-def masks_leaving_blocks(model: keras.Model) -> Iterator[None]:
+def masks_leaving_blocks(model: keras.Model, tied_embeddings: bool) -> Iterator[None]:
     layers = [model, *inner_layers(model)]
     with ExitStack() as stack:
         if any(map(_makes_masks, layers)):
             for block in filter(is_block, layers):
                 stack.enter_context(overriding(block, compute_output_spec=_spec_with_masks(block)))
+        for layer in filter(_makes_masks, layers) if tied_embeddings else ():
+            if isinstance(layer, keras.layers.ReversibleEmbedding):
+                stack.enter_context(overriding(layer, compute_output_spec=_spec_with_tokens(layer)))
         yield
+
+
+def _spec_with_tokens(table: keras.layers.ReversibleEmbedding) -> Callable[..., Any]:
+    """It has no `compute_mask`, and marks its result in `call`, which tracing never runs."""
+    plain_spec = table.compute_output_spec
+
+    def spec(inputs: keras.KerasTensor, reverse: bool = False) -> keras.KerasTensor:
+        outputs = plain_spec(inputs, reverse=reverse)
+        set_keras_mask(outputs, None if reverse else keras.ops.not_equal(inputs, 0))
+        return outputs
+
+    return spec
 
 
 def _makes_masks(layer: keras.Layer) -> bool:

@@ -51,6 +51,7 @@ _LIGHT = {
 _ARG_EXTREMES = {"Argmax": tf.argmax, "Argmin": tf.argmin}
 
 _KINDS = {"Softmax": "softmax", "Split": "split", "Where": "select"}
+_KINDS |= dict.fromkeys(("GlobalMaxPooling1D", "GlobalMaxPooling2D", "UpSampling2D"), "spatial")
 
 
 def tensor_type(tensor: keras.KerasTensor) -> Tensor:
@@ -136,6 +137,7 @@ def fallback_call(
     kind: Any = "block" if is_block else _KINDS.get(name)
     kind = "softmax" if function is keras.activations.softmax else kind
     kind = None if kind == "split" and not is_float else kind
+    kind = None if kind == "spatial" and operation.data_format != "channels_last" else kind
     is_stock_function = name != "Activation" or _is_keras_activation(function)
     is_plain = name in _LIGHT - _PRODUCTS and is_stock_function
     weights = sum(

@@ -37,7 +37,7 @@ from kquant.tracing.unroll import INHERITED, Unrolled, UnrollError, is_block
 def trace(model: keras.Model, inputs: Any, judge: Judge) -> tuple[Trace, Decisions]:
     """Trace `model` on a nest of `keras.Input`s."""
     tracer = _Tracer(model, judge)
-    with masks_leaving_blocks(model):
+    with masks_leaving_blocks(model, judge.tied_masks):
         graph, result = tracer.trace(inputs)
     activations = judge.activations(graph, tracer.calls)
     replacements = {}
@@ -52,7 +52,7 @@ def trace(model: keras.Model, inputs: Any, judge: Judge) -> tuple[Trace, Decisio
     keys = [key for key in tracer.keys if key not in tracer.fallbacks]
     interface = _interface(model, graph, inputs, result)
     traced = Trace(model, graph, interface, calls, origins, tracer.results, keys)
-    return traced, Decisions(tracer.fallbacks, activations)
+    return traced, Decisions(tracer.fallbacks, activations, judge.tied_masks)
 
 
 @dataclass(frozen=True)

@@ -232,3 +232,23 @@ def test_a_filter_bank_gives_its_square_root_no_negative_sum(bank, tmp_path):
     for run in exported(qmodel, tmp_path):
         assert not run(0 * x).any()
         assert np.isfinite(run(x * (np.arange(32) == 5))).all()
+
+
+@pytest.mark.parametrize("term", [lambda mask: (mask - 1) * 1e9, lambda mask: ops.log(mask)])
+def test_a_mask_that_calibration_never_saw_at_work_still_holds(term, tmp_path):
+    x, mask = keras.Input((12, 3)), keras.Input((12, 1))
+    features = layers.Conv1D(32, 1, activation="relu")(x)
+    weights = ops.softmax(layers.Conv1D(1, 1)(features) + term(mask), 1)
+    model = keras.Model([x, mask], layers.Dense(2)(ops.sum(weights * features, 1)))
+    x, full = normal(64, 12, 3), np.ones((64, 12, 1), "float32")
+    padded = [x, full * (np.arange(12) < 8)[:, None]]
+    for run in exported(quantized(model, [x, full]), tmp_path):
+        assert by_channel(model(padded), run(padded)).min() > 20
+
+
+def test_a_blank_input_stays_blank_without_biases(tmp_path):
+    body = [conv(use_bias=False, activation="relu"), layers.GlobalAveragePooling2D()]
+    body += [layers.Dense(8, use_bias=False), layers.UnitNormalization()]
+    model, x = keras.Sequential([keras.Input((8, 8, 2)), *body]), abs(normal(32, 8, 8, 2))
+    for run in exported(quantized(model, x), tmp_path):
+        assert not run(0 * x).any()

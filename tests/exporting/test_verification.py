@@ -19,6 +19,7 @@ from support import (
     by_channel,
     conv,
     exported,
+    headed,
     model_of,
     normal,
     quantized,
@@ -246,3 +247,16 @@ def test_paths_as_people_give_them(tmp_path, monkeypatch):
         os.chmod(private, 0o600)
         qmodel.export(name)
         assert os.stat(private).st_mode & 0o777 == 0o600
+
+
+def test_each_report_says_what_its_own_file_runs_in_int8(tmp_path):
+    qmodel = quantized(model_of((8,), lambda x: layers.Dense(2)(layers.Dense(16, "relu")(x))))
+    assert [qmodel.export(tmp_path / name).int8_share for name in FORMATS] == [0, 1, 1]
+
+
+@pytest.mark.parametrize(("target", "name"), [("onnx", "int8.onnx"), ("litert", "int8.tflite")])
+def test_a_target_simulates_the_roundings_of_its_own_files(target, name, tmp_path):
+    model, agreement = model_of((8,), headed(layers.Dense(16, "relu"))), []
+    for chosen in ("onednn", target):
+        agreement.append(quantized(model, target=chosen).export(tmp_path / name).agreement_sqnr)
+    assert agreement[1] > agreement[0] + 15

@@ -17,6 +17,7 @@ from support import (
 )
 
 import kquant
+from kquant.backend.keras_internals import set_keras_mask
 from kquant.tracing import activations, recognize, weightless
 
 IMAGES = normal(32, 8, 8, 4)
@@ -227,3 +228,28 @@ def test_a_list_of_one_output_comes_as_the_model_gives_it(tmp_path):
     model = model_of((8,), lambda x: [layers.Dense(4)(x)])
     for run in exported(quantized(model), tmp_path):
         assert run(normal(2, 8)).shape == model(normal(2, 8)).shape
+
+
+class MarksItsResult(layers.Layer):
+    """Makes a mask that no symbolic call can see."""
+
+    def call(self, x):
+        y = tf.identity(x)
+        set_keras_mask(y, tf.reduce_any(x != 0, -1))
+        return y
+
+
+@pytest.mark.parametrize("is_traced", [True, False])
+def test_a_mask_that_is_made_in_call_reaches_every_export(is_traced, tmp_path):
+    def body(tokens):
+        if is_traced:
+            x = layers.ReversibleEmbedding(50, 16, mask_zero=True)(tokens)
+        else:
+            x = MarksItsResult()(keras.ops.one_hot(tokens - 1, 50))
+        return layers.Dense(3)(layers.GlobalAveragePooling1D()(layers.Dense(16, "relu")(x)))
+
+    model = model_of((10,), body, dtype="int32")
+    tokens = np.random.default_rng(0).integers(1, 50, (64, 10))
+    tokens *= np.arange(10) <= np.arange(64)[:, None] % 10
+    qmodel = assert_right_everywhere(model, tokens, tmp_path, 25)
+    assert (kquant.summary(qmodel).int8_share > 0.5) == is_traced

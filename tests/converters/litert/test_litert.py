@@ -482,3 +482,24 @@ def test_applications(export, name):
     integer = export(qmodel, integer_io=True)
     integer.assert_delegated_whole()
     assert np.float32 not in {tensor["dtype"] for tensor in integer.tensors.values()}
+
+
+@pytest.mark.parametrize(
+    "middle", [layers.GlobalMaxPooling2D(), layers.UpSampling2D(interpolation="bilinear")]
+)
+def test_a_classifier_of_pixels_has_no_float_tensor_under_integer_io(export, middle):
+    def body(x):
+        x = middle(conv(activation="relu")(layers.Rescaling(1 / 255)(x)))
+        return layers.Dense(3, "softmax")(layers.Flatten()(x))
+
+    model = model_of((6, 6, 3), body, dtype="uint8")
+    x = models.samples(model, 32)
+    file = export(quantized(model, x), integer_io=True)
+    assert np.float32 not in {tensor["dtype"] for tensor in file.interpreter.get_tensor_details()}
+    assert_close(model(x), file.run(x), 30)
+
+
+def test_floats_that_remain_under_integer_io_are_named(export):
+    model = model_of((6, 6, 3), lambda x: conv()(layers.LayerNormalization()(conv()(x))))
+    with pytest.warns(UserWarning, match="still computes in float, in .*RSQRT"):
+        export(quantized(model), integer_io=True)

@@ -80,6 +80,11 @@ def test_serving_default_runs_with_xla_disabled(tmp_path):
             qmodel.export(path, engine=engine)
             np.save(f"{path}.x.npy", x)
             expected[path] = model(x)
+    inner = layers.TFSMLayer(str(path), call_endpoint="serving_default")
+    tokens, wrapped = keras.Input((16,), dtype="int32"), tmp_path / "wrapped"
+    keras.Model(tokens, inner(tokens)["output_0"]).export(wrapped, verbose=False)
+    np.save(f"{wrapped}.x.npy", x)
+    expected[wrapped] = expected[path]
     assert run_python(AS_TENSORFLOW_SERVING, *expected).count("XLA compilation disabled") == 4
     for path, exact in expected.items():
         assert_close(exact, np.load(f"{path}.y.npy"), 22)
