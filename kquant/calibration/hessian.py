@@ -68,7 +68,8 @@ class Hessian:
 
     def variance(self) -> np.ndarray:
         """Of the input that each weight multiplies, shaped like the kernel."""
-        by_block = np.einsum("bii->bi", self.covariance())[..., None]
+        squares = tf.linalg.diag_part(self.products) / self.count
+        by_block = (squares - (self.sums[:, 0] / self.count) ** 2).numpy()[..., None]
         outputs = self.linear.kernel_shape[-1] // self.linear.groups
         return self.from_blocks(np.repeat(by_block, outputs, axis=-1))
 

@@ -7,7 +7,7 @@ folded into the weights and biases of its neighbours.
 """
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -76,6 +76,6 @@ Pairing = Literal["none", "neighbours", "any"]
 """Which weights a runtime may add so: none, those of input channels 2j and 2j + 1, or any two."""
 
 
-def pair_sums(weights: Any) -> Any:
-    """Of neighbouring input channels, for an array or a tensor. An odd last one has no pair."""
+def pair_sums(weights: np.ndarray) -> np.ndarray:
+    """Of neighbouring input channels. An odd last one has no pair."""
     return weights[..., :-1:2, :] + weights[..., 1::2, :]

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from kquant.core.qparams import PAIR_LIMIT, Pairing, largest_weight, pair_sums
+from kquant.core.qparams import PAIR_LIMIT, Pairing, largest_weight
 from kquant.layers.quantizers.rounding import maybe_compiled
 from kquant.layers.state import StatefulLayer
 
@@ -106,12 +106,12 @@ def _qvalues(
 ) -> tuple[tf.Tensor, tf.Tensor]:
     largest = _largest(folded)
     if is_paired:  # Two weights that add up to 127 round to at most 128.
-        largest = tf.maximum(largest, _largest(pair_sums(folded)))
+        largest = tf.maximum(largest, _largest(tf.reduce_sum(_in_pairs(folded), 1)))
     if not per_channel:
         largest = tf.reduce_max(largest, keepdims=True)
     scale = tf.maximum(largest, 1e-30) * (1 / limit) * tf.exp(log_scale)
     rounded = tf.math.rint(folded * (1 / scale)) + tf.cast(gptq_offsets, tf.float32)
-    qvalues = tf.clip_by_value(rounded, -limit, limit)
+    qvalues = _clipped(rounded, limit)
     return _within_pair_limit(qvalues) if is_paired else qvalues, scale
 
 
@@ -119,24 +119,31 @@ def _largest(x: tf.Tensor) -> tf.Tensor:
     return tf.reduce_max(tf.reshape(tf.abs(x), (-1, x.shape[-1])), 0)
 
 
+def _clipped(x: tf.Tensor, limit: float) -> tf.Tensor:
+    return tf.minimum(tf.maximum(x, -limit), limit)
+
+
+def _in_pairs(weights: tf.Tensor) -> tf.Tensor:
+    """As (pairs, 2, outputs). An odd last input channel is paired with zero."""
+    if weights.shape[-2] % 2:
+        weights = tf.pad(weights, [*[(0, 0)] * (weights.shape.rank - 2), (0, 1), (0, 0)])
+    return tf.reshape(weights, (-1, 2, weights.shape[-1]))
+
+
 def _within_pair_limit(qvalues: tf.Tensor) -> tf.Tensor:
-    """The two weights of a pair each give up half of its excess."""
-    total = pair_sums(qvalues)
-    excess = total - tf.clip_by_value(total, -PAIR_LIMIT, PAIR_LIMIT)
-    half = tf.floor(excess / 2)
-    *taps, pairs, outputs = excess.shape
-    cuts = tf.reshape(tf.stack([half, excess - half], -2), (*taps, 2 * pairs, outputs))
-    if qvalues.shape[-2] % 2:
-        cuts = tf.pad(cuts, [*[(0, 0)] * len(taps), (0, 1), (0, 0)])
-    return qvalues - cuts
+    """The two weights of a pair each give up half of its excess, rounded down and up."""
+    pairs = _in_pairs(qvalues)
+    total = tf.reduce_sum(pairs, 1, keepdims=True)
+    pairs -= tf.floor((total - _clipped(total, float(PAIR_LIMIT))) * 0.5 + [[0.0], [0.5]])
+    *taps, _, outputs = qvalues.shape
+    return tf.slice(tf.reshape(pairs, (*taps, -1, outputs)), [0] * (len(taps) + 2), qvalues.shape)
 
 
 def _simulated(
     kernel: tf.Tensor, fold: tf.Tensor, bypassed: tf.Tensor, *state: Any
 ) -> tuple[tf.Tensor, tf.Tensor]:
     qvalues, scale = _qvalues(kernel * fold, *state)
-    qvalues = tf.where(bypassed, kernel * fold / scale, qvalues)
-    return qvalues * scale * tf.math.reciprocal_no_nan(fold), scale
+    return tf.where(bypassed, kernel, qvalues * scale * tf.math.reciprocal_no_nan(fold)), scale
 
 
 def _lsq_gradients(
