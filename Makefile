@@ -2,14 +2,15 @@ PYTHON ?= python3
 VENV ?= .venv
 INC_VENV ?= .venv-inc
 BIN = $(VENV)/bin
+NEEDS_IMAGES = $(if $(IMAGES),,$(error Set IMAGES to a folder that has calibration/ and evaluation/))
 
-.PHONY: demo test lint sweep benchmark accuracy cpus neural-compressor
+.PHONY: demo test lint sweep oldest benchmark accuracy cpus neural-compressor
 
 demo: $(VENV)/demo.stamp
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/test.stamp
-	$(BIN)/python -m pytest -n 2 --dist loadfile
+	$(BIN)/python -m pytest -n 2 --dist worksteal
 
 lint: $(VENV)/test.stamp
 	$(BIN)/ruff check .
@@ -19,15 +20,24 @@ lint: $(VENV)/test.stamp
 sweep: $(VENV)/benchmark.stamp
 	$(BIN)/python -m pytest -m sweep
 
+# The tests, on the lowest versions that pyproject.toml allows.
+oldest:
+	$(PYTHON) -m venv .venv-oldest
+	.venv-oldest/bin/python -m pip install --quiet uv
+	.venv-oldest/bin/uv pip install --python .venv-oldest --system-certs --resolution lowest-direct \
+		--only-binary :all: --requirements pyproject.toml --extra onnx --extra litert
+	$(MAKE) test VENV=.venv-oldest
+
 benchmark: $(VENV)/benchmark.stamp neural-compressor
-	INC_VENV=$(INC_VENV) $(BIN)/python benchmarks/speed.py $(ARGS)
+	$(NEEDS_IMAGES)
+	INC_VENV=$(INC_VENV) $(BIN)/python benchmarks/speed.py "$(IMAGES)" $(ARGS)
 
 accuracy: $(VENV)/benchmark.stamp neural-compressor
-	$(if $(IMAGES),,$(error Set IMAGES to a folder that has calibration/ and evaluation/))
+	$(NEEDS_IMAGES)
 	INC_VENV=$(INC_VENV) $(BIN)/python benchmarks/accuracy.py "$(IMAGES)" $(ARGS)
 
 cpus: $(VENV)/benchmark.stamp
-	$(if $(IMAGES),,$(error Set IMAGES to a folder that has calibration/ and evaluation/))
+	$(NEEDS_IMAGES)
 	$(BIN)/python benchmarks/cpus.py "$(IMAGES)"
 
 neural-compressor: $(INC_VENV)/installed

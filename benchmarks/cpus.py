@@ -24,13 +24,8 @@ from timing import race
 import kquant
 from kquant.core.metrics import sqnr
 
-CNNS = ("resnet50", "mobilenetv2", "efficientnet", "mobilenetv3_large")
 SAMPLES = 16
 """Emulation is slow."""
-
-
-def timm(short_name):
-    return pretrained.timm(next(name for name in pretrained.NAMES if name.startswith(short_name)))
 
 
 def mlp(*widths):
@@ -41,8 +36,8 @@ def mlp(*widths):
 def cases(images):
     """Each model's name, the model, its calibration data, its test data and its mode."""
     data = [pretrained.images(Path(images, part))[0] for part in ("calibration", "evaluation")]
-    for name in CNNS:
-        yield name, timm(name), *data, "static"
+    for name, weights in pretrained.COMMON.items():
+        yield name, pretrained.timm(weights), *data, "static"
     sentences = hub.sentences(128 + SAMPLES)
     parts = ({k: v[part] for k, v in sentences.items()} for part in (slice(128), slice(128, None)))
     yield "minilm", hub.minilm(), *parts, "static"
@@ -88,7 +83,8 @@ def speed(folder):
     """At batch 16. These three run wholly on oneDNN, apart from the input's rounding."""
     wide = mlp(2048, 2048, 2048, 2048, 10)
     kquant.quantize_model(wide, models.samples(wide, 256)).export(folder / "wide_mlp")
-    for name, model in {**{name: timm(name) for name in CNNS[:2]}, "wide_mlp": wide}.items():
+    cnns = {name: pretrained.timm(pretrained.COMMON[name]) for name in ("ResNet50", "MobileNetV2")}
+    for name, model in {**cnns, "wide_mlp": wide}.items():
         x, exact, int8 = models.samples(model, 16), tf.function(model), kquant.load(folder / name)
         times = race({"float": lambda f=exact, x=x: f(x).numpy(), "int8": lambda f=int8, x=x: f(x)})
         print("AVX2", name, f"{times['float'] / times['int8']:.2f}x", times, flush=True)

@@ -8,9 +8,6 @@ import numpy as np
 import tensorflow as tf
 from keras import layers, ops
 
-QUICK = {"calibrator": "minmax", "compensated_rounding": False, "bias_correction": False}
-"""Options for `kquant.Config`. The slow methods change scales and weights, not the graph."""
-
 
 def samples(model, count, seed=0, length=64):
     """Random inputs in the model's own structure. `length` stands in for unknown sizes."""

@@ -17,13 +17,19 @@ MOBILE_STAGES = {
     "mobilenetv3_small_100.lamb_in1k": [(2, R), (2, R), (2, H), (1, H), (2, H), (1, H)],
 }
 NAMES = ["resnet50.a1_in1k", "resnet18.a1_in1k", *MOBILE_STAGES]
+COMMON = {
+    "ResNet50": "resnet50.a1_in1k",
+    "MobileNetV2": "mobilenetv2_100.ra_in1k",
+    "EfficientNet-B0": "efficientnet_b0.ra_in1k",
+    "MobileNetV3Large": "mobilenetv3_large_100.ra_in1k",
+}
 
 
-def images(folder):
+def images(folder, mean=(0.485, 0.456, 0.406), deviation=(0.229, 0.224, 0.225)):
     """Normalized 224x224 images, and the class index that each file is named after."""
     files = sorted(Path(folder).glob("*.jpg"))
     pixels = np.stack([np.asarray(keras.utils.load_img(f, target_size=(224, 224))) for f in files])
-    normalized = (pixels / 255 - (0.485, 0.456, 0.406)) / (0.229, 0.224, 0.225)
+    normalized = (pixels / 255 - mean) / deviation
     return normalized.astype("float32"), np.array([int(file.stem) for file in files])
 
 

@@ -16,6 +16,7 @@ import keras
 import models
 import numpy as np
 import peers
+import pretrained
 import tensorflow as tf
 from matplotlib.figure import Figure
 from timing import race
@@ -23,24 +24,31 @@ from timing import race
 import kquant
 from kquant.core.metrics import sqnr
 
-EVERY_PEER = ("ResNet50", "MobileNetV2", "EfficientNetB0", "MobileNetV3Large")
-CNNS = (*EVERY_PEER, "InceptionV3", "DenseNet121", "Xception", "U-Net")
+RANDOM = ("InceptionV3", "DenseNet121", "Xception", "U-Net")
+"""These have no weights that we can download."""
+
+CNNS = (*pretrained.COMMON, *RANDOM)
 MODELS = (*CNNS, "MiniLM", "ViT-B/16")
-TAKE_PIXELS = ("EfficientNetB0", "MobileNetV3Large")
+RANDOM_CONFIG = kquant.Config(force_int8=True)
+"""Random weights amplify noise, so calibration would otherwise keep layers in float."""
+
 BATCHES = (1, 16)
-CALIBRATION_SAMPLES = 8
+CALIBRATION_SAMPLES = 32
 PACKAGES = ("kquant", "tensorflow", "keras", "onnxruntime", "ai-edge-litert", "openvino")
 
 FLOAT, LOADED, PLAIN = "float tf.function", "kquant.load", "kquant, tf.saved_model.load"
-OUR_LITERT, OUR_ONNX = "kquant .tflite", "kquant .onnx"
+XLA = "kquant, engine=xla"
+OUR_LITERT, OUR_ONNX, OUR_OPENVINO = "kquant .tflite", "kquant .onnx", "kquant .onnx, OpenVINO"
 COLORS = {
     LOADED: "#1450a3",
     PLAIN: "#6fa3e0",
+    XLA: "#3fb3c9",
     peers.INC: "#8b9099",
     OUR_LITERT: "#13805f",
     peers.TFLITE: "#a9d3c3",
     OUR_ONNX: "#c8590f",
     peers.ORT: "#f0c29f",
+    OUR_OPENVINO: "#5b3a9e",
     peers.NNCF: "#b9a8d6",
 }
 
@@ -49,21 +57,23 @@ def take(data, start, stop):
     return keras.tree.map_structure(lambda x: x[start:stop], data)
 
 
-def prepare(name):
+def prepare(name, images):
     """A model, its calibration samples and other samples: the same ones on every run."""
     keras.backend.clear_session()
     keras.utils.set_random_seed(0)
-    count = CALIBRATION_SAMPLES + max(BATCHES)
-    if name in CNNS:
+    if name in RANDOM:
         model = models.unet() if name == "U-Net" else models.application(name)
-    else:
-        import hub
+        return model, models.samples(model, 8, seed=1), models.samples(model, max(BATCHES), seed=2)
+    import hub
 
-        model = hub.minilm() if name == "MiniLM" else hub.vit()
-    data = hub.sentences(count) if name == "MiniLM" else models.samples(model, count, seed=1)
-    if name in TAKE_PIXELS:
-        data = np.clip(128 + 64 * data, 0, 255)
-        models.settled(model, data[:4])
+    count = CALIBRATION_SAMPLES + max(BATCHES)
+    if name == "MiniLM":
+        model, data = hub.minilm(), hub.sentences(count)
+    elif name == "ViT-B/16":
+        model, (data, _) = hub.vit(), pretrained.images(images / "calibration", 0.5, 0.5)
+    else:
+        model = pretrained.timm(pretrained.COMMON[name])
+        data, _ = pretrained.images(images / "calibration")
     return model, take(data, 0, CALIBRATION_SAMPLES), take(data, CALIBRATION_SAMPLES, count)
 
 
@@ -73,7 +83,7 @@ def build_peers(name, model, calibration):
         return None, {}
     shop = peers.Workshop(name, model, calibration)
     return shop, {
-        peer: shop.build(peer) for peer in (peers.PEERS if name in EVERY_PEER else [peers.INC])
+        peer: shop.build(peer) for peer in ([peers.INC] if name in RANDOM else peers.PEERS)
     }
 
 
@@ -127,33 +137,38 @@ def measure_peak(folder):
     convs = [keras.layers.Conv2D(256, 3, padding="same", activation="relu") for _ in range(8)]
     model = keras.Sequential([keras.Input((28, 28, 256)), *convs])
     x = np.abs(models.samples(model, 8))
-    qmodel = kquant.quantize_model(model, x[:1], config=kquant.Config(**models.QUICK))
+    qmodel = kquant.quantize_model(model, x[:1], config=RANDOM_CONFIG)
     qmodel.export(folder / "peak")
     run = partial(kquant.load(folder / "peak"), x)
     best = min(race({"first": run, "second": run}).values())
     return len(x) * multiply_accumulates(traced(model), x) / best / 1e6
 
 
-def measure(name, folder, rounds, peak):
-    model, calibration, data = prepare(name)
+def measure(name, images, folder, rounds, peak):
+    model, calibration, data = prepare(name, images)
     shop, records = build_peers(name, model, calibration)
-    qmodel = kquant.quantize_model(model, calibration, config=kquant.Config(**models.QUICK))
+    config = RANDOM_CONFIG if name in RANDOM else None
+    qmodel = kquant.quantize_model(model, calibration, config=config)
     qmodel.export(folder / "model")
+    qmodel.export(folder / "xla", engine="xla")
     function, module = traced(model), tf.saved_model.load(str(folder / "model"))
     any_shape = {
         FLOAT: from_numpy(function),
         LOADED: kquant.load(folder / "model"),
         PLAIN: from_numpy(module.serve),
+        XLA: kquant.load(folder / "xla"),
     }
     by_shape = {
         peer: partial(shop.runner, peer) for peer in records if "error" not in records[peer]
     }
-    if name in EVERY_PEER:
+    if name in pretrained.COMMON:
         for label, file, runtime in (
             (OUR_LITERT, folder / "model.tflite", peers.in_litert),
             (OUR_ONNX, folder / "model.onnx", peers.in_onnxruntime),
+            (OUR_OPENVINO, folder / "model.onnx", peers.in_openvino),
         ):
-            qmodel.export(file)
+            if not file.exists():
+                qmodel.export(file)
             by_shape[label] = partial(runtime, file)
     result = {"macs": multiply_accumulates(function, data), "peers": records, "batches": {}}
     for batch in BATCHES:
@@ -218,8 +233,8 @@ def caption(report):
         f"{report['cpu']}, {report['threads']} threads; {', '.join(dict.fromkeys(versions))}.\n"
         f"Medians of {report['rounds']} interleaved rounds. The int8 peak is "
         f"{report['peak_gmacs']:.0f} GMAC/s ({report['peak_source']}); shares of it count the "
-        "float model's convs and matrix products.\nSQNR is against float. The CNNs have random "
-        "weights, which amplify noise: compare it only within a model.\n"
+        "float model's convs and matrix products.\nSQNR is against float. "
+        f"{', '.join(RANDOM)} have random weights, which amplify noise.\n"
     )
 
 
@@ -274,6 +289,7 @@ def save(report, folder):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("images", type=Path, help="has calibration/, of <class index>.jpg files")
     parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--peak-gmacs", type=float, help="the int8 peak; measured if left out")
@@ -284,7 +300,7 @@ def main():
     tf.config.threading.set_inter_op_parallelism_threads(peers.THREADS)
     if args.build_only:
         for name in (name for name in args.models if name in CNNS):
-            for peer, record in build_peers(name, *prepare(name)[:2])[1].items():
+            for peer, record in build_peers(name, *prepare(name, args.images)[:2])[1].items():
                 print(f"{name}, {peer}: {record.get('error', 'ready')}", flush=True)
         return
     # Export warns of the low SQNR that random weights have; the table shows it.
@@ -303,7 +319,8 @@ def main():
     for name in args.models:
         start = time.perf_counter()
         with tempfile.TemporaryDirectory() as folder:
-            result = report["models"][name] = measure(name, Path(folder), args.rounds, peak)
+            result = measure(name, args.images, Path(folder), args.rounds, peak)
+        report["models"][name] = result
         save(report, args.output)
         print(
             f"{name} took {time.perf_counter() - start:.0f} s.\n{table({name: result})}\n",

@@ -37,7 +37,7 @@ BUILDERS = {name: partial(models.application, name) for name in FAMILIES} | {
 def row(name):
     model = BUILDERS[name]()
     x = models.samples(model, 16)
-    qmodel = kquant.quantize_model(model, x[:2], config=kquant.Config(**models.QUICK))
+    qmodel = kquant.quantize_model(model)  # The step sets its ranges.
     # One step is not worth compiling.
     qmodel.compile(keras.optimizers.SGD(1e-6), teacher=model, run_eagerly=True)
     loss = qmodel.train_on_batch(x[:2])

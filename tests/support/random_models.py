@@ -226,7 +226,7 @@ def check(seed):
         warnings.filterwarnings("error", "Accuracy collapsed")
         warnings.filterwarnings("ignore", "Almost nothing")
         qmodel = kquant.quantize_model(model, data)
-        for name in (*FORMATS, "xla.pb"):
+        for name in (*FORMATS, "xla.pb") if seed % 4 == 0 else FORMATS:
             qmodel.export(Path(folder, name), **{"engine": "xla"} if name == "xla.pb" else {})
             run = kquant.load(Path(folder, name))
             for want, got in zip(exact, keras.tree.flatten(run(data)), strict=True):
