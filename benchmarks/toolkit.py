@@ -28,7 +28,8 @@ def seconds(action, *args):
 
 
 def report(model):
-    qmodel, wrap = seconds(kquant.quantize_model, model)
+    config = kquant.Config(force_int8=True)  # Or calibration would mend these random weights.
+    qmodel, wrap = seconds(lambda: kquant.quantize_model(model, config=config))
     _, calibrate = seconds(kquant.calibrate, qmodel, samples(model, 4))
     with tempfile.TemporaryDirectory() as folder:
         _, export = seconds(qmodel.export, folder)

@@ -6,9 +6,10 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from kquant.backend import float_ops
 from kquant.converters.ir import IntLinear
 from kquant.converters.tensorflow import portable
-from kquant.core import Graph, Interface, KQuantError, Node, TensorSpec, first_line
+from kquant.core import Graph, Interface, KQuantError, Node, TensorSpec, first_line, ops
 
 
 def narrowed(interface: Interface, signature: Any) -> Interface:
@@ -48,6 +49,9 @@ def with_input_shapes(graph: Graph, interface: Interface) -> tuple[Graph, Interf
 
     def run_node(node: Node, inputs: list[tf.Tensor]) -> list[tf.Tensor]:
         weights = None
+        if isinstance(node.op, ops.Pool):  # The int8 form is only two-dimensional.
+            (y,) = float_ops.evaluate(node.op, [tf.cast(inputs[0], tf.float32)])
+            return [note(node.output, tf.cast(y, inputs[0].dtype))]
         if isinstance(node.op, IntLinear):
             is_table = node.op.linear.kind == "embedding"
             weights = tf.constant(node.op.weights.T if is_table else node.op.weights)

@@ -107,3 +107,15 @@ def test_processing_goes_around_the_export_and_not_the_simulation(case, wrap, tm
     functions = stored.meta_graphs[0].graph_def.library.function
     used = {node.op for function in functions for node in function.node_def}
     assert CONV in used and "Conv2D" not in used
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_an_input_signature_on_a_sequence_model(name, tmp_path):
+    def body(x):
+        x = layers.MaxPooling1D()(layers.Conv1D(8, 3, padding="causal", activation="relu")(x))
+        x = layers.AveragePooling1D(2)(layers.Conv1DTranspose(8, 3, 2)(layers.ZeroPadding1D()(x)))
+        return layers.Dense(4)(x)
+
+    model, x = model_of((None, 3), body), normal(32, 20, 3)
+    quantized(model, x).export(tmp_path / name, input_signature=[tf.TensorSpec((2, 20, 3))])
+    assert_close(model(x[:2]), kquant.load(tmp_path / name)(x[:2]), 25)

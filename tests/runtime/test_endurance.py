@@ -93,6 +93,8 @@ def load_and_drop(count, rounds, body=residual):
             path = f"{folder}/{index}{'.pb' if index % 4 else ''}"
             qmodel.export(path)
             exports.append((path, np.asarray(qmodel(x))))
+        for path, _ in exports[:3] * 2:  # The allocator's arenas for new threads fill once.
+            kquant.load(path)(x)
         usage = []
         for path, expected in exports * rounds:
             assert_close(expected, kquant.load(path)(x), 30)
