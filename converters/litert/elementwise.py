@@ -170,9 +170,13 @@ def activation(file: File, op: ops.Activation, x: QTensor, qparams: QParams) -> 
     else:
         result = fitting.covering(span)
     if name == "GELU":
-        options = schema.GeluOptionsT(approximate=op.name == "gelu_tanh")
+        options = gelu_options(op)
     y.declare(DeclaredQParams.of(result))
     return QTensor(file.add(name, [x.value], y, options), result)
+
+
+def gelu_options(op: ops.Activation) -> Any:
+    return schema.GeluOptionsT(approximate=op.name == "gelu_tanh")
 
 
 def _gate(file: File, op: ops.Activation, x: QTensor) -> QTensor:

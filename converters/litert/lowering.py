@@ -199,6 +199,10 @@ class Lowering:
         types = [self.graph.tensors[tensor] for tensor in node.outputs]
         if isinstance(node.op, ops.Move | ops.Pad):
             outputs = [kernels.move(self.file, node, inputs[0], types[0].shape)]
+        elif isinstance(node.op, ops.Activation) and node.op.name.startswith("gelu"):
+            # TensorFlow's converter fails to find it again if a relu follows.
+            y = Value(node.name, types[0].shape, "float32")
+            outputs = [self.file.add("GELU", inputs, y, elementwise.gelu_options(node.op))]
         else:
             outputs = [Value(node.name, tensor.shape, tensor.dtype) for tensor in types]
             self.file.defer(node.name, node.op, inputs, outputs)

@@ -86,7 +86,7 @@ def _add_config_flags(command: ArgumentParser) -> None:
     add("--mode", choices=MODES, help="default: static")
     add("--calibrator", choices=CALIBRATORS, help="default: auto")
     add("--weight-bits", type=int, choices=range(2, 9), metavar="2..8", help="default: 8")
-    add("--reduce-range", action="store_true", help="7-bit weights, for CPUs without VNNI")
+    add("--reduce-range", action="store_true", help="7-bit weights; no CPU needs them")
     add("--force-int8", action="store_true", help="quantize even layers too small to gain speed")
     unmeasured = "one range for every activation, to try speed without data"
     add("--default-range", type=_number, nargs=2, metavar=("LOW", "HIGH"), help=unmeasured)

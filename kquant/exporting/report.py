@@ -59,9 +59,9 @@ class ExportReport:
             lines.append(f"  not rounded in this file, for accuracy: {', '.join(self.unrounded)}")
         lines += [f"Not checked. {sentence}" for sentence in self.unchecked]
         if self.agreement_sqnr is not None:
-            lines.append(
-                f"SQNR of the file against the simulation: {decibels(self.agreement_sqnr)}."
-            )
+            inputs = ", on made-up input" if self.sqnr is None else ""
+            figure = decibels(self.agreement_sqnr)
+            lines.append(f"SQNR of the file against the simulation{inputs}: {figure}.")
         if self.sqnr is not None:
             lines.append(f"SQNR of the file against float, on real samples: {decibels(self.sqnr)}.")
         elif self.calibration_sqnr is not None:

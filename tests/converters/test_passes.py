@@ -4,10 +4,12 @@ from functools import partial
 
 import numpy as np
 import pytest
-from support import reference
+from keras import layers
+from support import integer_graph, model_of, quantized, reference
 
 from kquant.converters import passes
 from kquant.converters.ir import Dequantize, IntLinear, Quantize
+from kquant.converters.passes.limit_pairs import limit_pairs
 from kquant.converters.passes.merge_siblings import merge_siblings
 from kquant.converters.passes.merge_stem_pixels import by_stride, merge_stem_pixels
 from kquant.converters.passes.split_padding import pad_in_float, split_padding
@@ -137,3 +139,16 @@ def test_split_padding():
     ]
     assert rewritten(pad_in_float, graph) == ["Dequantize", "Pad", "Quantize", "IntLinear"]
     assert rewritten(pad_in_float, graph_of((6, 5, 2), conv)) == ["IntLinear"]
+
+
+def test_weights_that_are_rounded_again_obey_the_limit_and_keep_their_sums():
+    qmodel = quantized(model_of((256,), lambda x: layers.Dense(32)(x)))
+    qmodel.simulation.groups[0].weight_quantizer.is_paired = False  # As in format 1.
+    graph = integer_graph(qmodel)
+    old, new = (
+        next(node.op for node in each.nodes if isinstance(node.op, IntLinear))
+        for each in (graph, limit_pairs(graph))
+    )
+    assert old.can_saturate and not new.can_saturate
+    errors = new.weights - old.weights * old.scale / new.scale
+    assert np.abs(errors).max() < 1 and np.abs(errors.sum(0)).max() < 0.501

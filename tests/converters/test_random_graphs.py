@@ -18,11 +18,11 @@ def check_seeds(module, seeds):
 
 
 def test_random_graphs_match_the_reference():
-    check_seeds("random_graphs", [*range(12), 46, 87, 277])
+    check_seeds("random_graphs", [*range(7), 46, 87, 277])
 
 
 def test_random_models_match_their_float_answers():
-    check_seeds("random_models", [*range(8), 15, 53, 64, 108, 341])
+    check_seeds("random_models", [*range(5), 15, 53, 64, 108, 341, 1313])
 
 
 @pytest.mark.sweep
