@@ -20,7 +20,7 @@ Suspect = str | QuantizedGroup
 def healthy_sqnr(layers: int) -> float:
     """In dB. Noise adds up, so each layer gets an equal allowance.
 
-    The pretrained models of benchmarks/accuracy.py and MiniLM clear it by 3 dB or more.
+    The pretrained models of benchmarks/speed.py clear it.
     """
     return max(min(28 - 10 * math.log10(max(layers, 1)), 20), _UNUSABLE)
 

@@ -15,11 +15,7 @@ from kquant.calibration.statistics import Statistics
 from kquant.core import Config
 from kquant.layers.simulation import Simulation
 
-_SLACKS = (0.7, math.inf)
-
-_SAFE_SLACKS, _ENOUGH_SAMPLES = (2.0, 1.2), 120
-"""The first to be tried: with few samples, and with enough to show most channels' ranges.
-Tuned on the CNNs of benchmarks/accuracy.py."""
+_SLACKS = (2.0, 0.7, math.inf)
 
 _CLEAR_WIN = 0.3
 """In dB. On a few samples a smaller lead is chance, so the earlier, safer candidate stays."""
@@ -40,8 +36,7 @@ def choose_and_apply(
         seen: A few of the other batches.
     """
     config = simulation.config
-    samples = statistics.samples + sum(len(batch[0]) for batch in held)
-    candidates = _range_candidates(config, _SAFE_SLACKS[samples >= _ENOUGH_SAMPLES])
+    candidates = _range_candidates(config)
     plain = Recipe("minmax" if config.calibrator == "auto" else config.calibrator)
     has_choice = candidates != [plain] or config.compensated_rounding
     meter = NoiseMeter(simulation, (held or seen) if has_choice else seen[:1])
@@ -70,10 +65,10 @@ def choose_and_apply(
     simulation.record.sqnr.assign(sqnr)
 
 
-def _range_candidates(config: Config, safe_slack: float) -> list[Recipe]:
+def _range_candidates(config: Config) -> list[Recipe]:
     """Compensated rounding is slow and helps each of them alike, so it comes afterwards."""
     calibrator = "mse" if config.calibrator == "auto" else config.calibrator
-    slacks = (safe_slack, *_SLACKS) if config.channel_scales else (math.inf,)
+    slacks = _SLACKS if config.channel_scales else (math.inf,)
     recipes = [
         Recipe(calibrator, slack, bias_correction=config.bias_correction) for slack in slacks
     ]

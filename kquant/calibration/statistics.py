@@ -61,7 +61,6 @@ class Statistics:
         self._simulation, config = simulation, simulation.config
         self._quantizers = {t: q for t, q in simulation.quantizers.items() if not q.spec.pixels}
         self.ranges: dict[str, np.ndarray] = {}
-        self.samples = 0
         self.unbounded: set[str] = set()
         self.sensitivities: dict[str, np.ndarray] = {}
         self.histograms = {
@@ -83,7 +82,6 @@ class Statistics:
 
     def observe(self, batch: Batch) -> None:
         extremes, samples, is_broken = self._measure(batch)
-        self.samples += len(batch[0])
         for watch, x in zip(self._simulation.input_ranges, batch, strict=True):
             watch.note(tf.constant(x))
         seen = {tensor: extremes[tensor].numpy() for tensor in self._quantizers}
