@@ -77,8 +77,8 @@ class _Freezer:
             None if tensor in self.unrounded and not quantizer.spec.rounds else quantizer.spec.role
         )
 
-    def real(self, tensor: str) -> str:
-        if tensor in self.floats:
+    def real(self, tensor: str, rounded: bool = False) -> str:
+        if tensor in self.floats and not (rounded and tensor in self.quantized):
             return self.floats[tensor]
         return self.add("dequantize", Dequantize(), [self.quantized[tensor]], self.traced[tensor])
 
@@ -109,7 +109,7 @@ class _Freezer:
             self.carry(nodes[0])
             done = 1
         for node, call in zip(nodes[done:], layer.contents.calls[done:], strict=True):
-            self.in_float(node, call)
+            self.in_float(node, call, layer.contents.step.residual)
 
     def carry(self, node: Node) -> None:
         inputs = [self.quantized[tensor] for tensor in node.inputs]
@@ -118,8 +118,9 @@ class _Freezer:
         else:
             self.add_quantized(node.name, node.op, inputs, node.output)
 
-    def in_float(self, node: Node, call: Call) -> None:
-        inputs = [self.real(tensor) for tensor in node.inputs]
+    def in_float(self, node: Node, call: Call, residual: str | None) -> None:
+        # A residual is read as rounded, since the conv beside it may cancel that rounding.
+        inputs = [self.real(tensor, tensor == residual) for tensor in node.inputs]
         if isinstance(node.op, ops.Identity):
             self.define(node.output, inputs[0])
             return

@@ -22,7 +22,7 @@ def test_random_graphs_match_the_reference():
 
 
 def test_random_models_match_their_float_answers():
-    check_seeds("random_models", [*range(5), 15, 53, 64, 108, 341, 1313])
+    check_seeds("random_models", [*range(5), 15, 53, 64, 108, 341, 1313, 1707])
 
 
 @pytest.mark.sweep
