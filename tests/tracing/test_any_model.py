@@ -503,8 +503,8 @@ def test_train_step_that_bypasses_the_model_is_refused():
     "build",
     [
         pytest.param(lambda: models.unet(32, 8), id="unet"),
-        pytest.param(lambda: models.deeplab(64, 32), id="deeplab"),
-        pytest.param(lambda: models.detector(64, 16), id="detector"),
+        pytest.param(lambda: models.deeplab(64, 32), id="deeplab", marks=pytest.mark.sweep),
+        pytest.param(lambda: models.detector(64, 16), id="detector", marks=pytest.mark.sweep),
         pytest.param(lambda: models.audio_net(512, 16), id="audio"),
         pytest.param(models.encoder, id="encoder"),
     ],
