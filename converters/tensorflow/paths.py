@@ -28,7 +28,6 @@ class Path:
     """Without both oneDNN and the compiler, int8 layers run exactly on float kernels."""
 
     def __init__(self, graph: Graph, engine: str, compiles: bool) -> None:
-        self._compiles = compiles
         on_xla = {n.output for n in graph.nodes if compiles and _suits_xla(graph, n, engine)}
         self._on_xla = on_xla
         if engine == "onednn":

@@ -35,9 +35,6 @@ class QParamsLookup:
     def is_bypassed(self, tensor: str) -> tf.Tensor:
         return reduce(operator.or_, (source.is_bypassed for source in self.sources(tensor)))
 
-    def is_rounded(self, tensor: str) -> bool:
-        return self.sources(tensor)[0].spec.rounds
-
     def qparams(self, tensor: str) -> QParams:
         return QParams.of(self.scale(tensor).numpy(), self.zero_point(tensor).numpy())
 
