@@ -57,9 +57,9 @@ class Workshop:
     A transformer gets what each tool advises for one: dynamic ranges, or NNCF's own preset.
     """
 
-    def __init__(self, name, model, calibration, is_transformer=False):
+    def __init__(self, name, model, calibration, is_transformer=False, folder=None):
         self.model, self.calibration, self.is_transformer = model, calibration, is_transformer
-        self.folder = ROOT / "build" / "peers" / f"{name}-{digest(calibration)}"
+        self.folder = folder or ROOT / "build" / "peers" / f"{name}-{digest(calibration)}"
         self.folder.mkdir(parents=True, exist_ok=True)
 
     def path(self, peer):

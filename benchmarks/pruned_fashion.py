@@ -9,6 +9,7 @@ import itertools
 from collections import defaultdict
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import keras
 import numpy as np
@@ -28,12 +29,30 @@ from kquant.pruning.selection import allowed_widths
 SIZE = 72  # At 64 the last maps are 2x2, which TensorFlow's CPU kernels train on very slowly.
 BATCH, CALIBRATION, RATE = 64, 128, 1e-3
 QAT_IMAGES, QAT_RATE = 1280, 5e-5
-SPEEDUPS = {"ResNet50": 2.4, "MobileNetV2": 1.75}
-"""What `prune` is asked for, so that the fastest file is about twice as fast as NNCF's."""
-IMAGES = {"ResNet50": 6400, "MobileNetV2": 12800}
-"""As many as two cores train on in an hour or two."""
+TEMPERATURE = 4
 FILES = ("int8", "int8.onnx", "int8.tflite")
 UNPRUNED, OURS, MAGNITUDE, NARROWER = "unpruned, NNCF", "kquant.prune", "by magnitude", "narrower"
+
+
+class Recipe(NamedTuple):
+    images: int
+    """As many as two cores train on in an hour or two."""
+    speedup: float
+    """What `prune` is asked for, so that the fastest file is over twice as fast as NNCF's."""
+    baseline_speedup: float
+    """The baselines' predicted speed-up, at which their fastest file is about as fast as ours."""
+    epochs: int = 1
+    """After the fine-tuning."""
+    rate: float = RATE
+    unpruned_rate: float = RATE
+    distils: bool = False
+    """Whether the narrow models learn from the unpruned one's final logits, in place of labels."""
+
+
+RECIPES = {
+    "ResNet50": Recipe(6400, 2.4, 2.4),
+    "MobileNetV2": Recipe(12800, 1.7, 1.55, epochs=3, rate=4e-3, unpruned_rate=2e-3, distils=True),
+}
 
 
 def enlarged(images, labels):
@@ -52,16 +71,22 @@ def with_new_head(name):
     return keras.Model(resized.inputs[0], keras.layers.Dense(10, name="head")(resized.outputs[0]))
 
 
-def trained(model, data, peak=RATE):
-    """For one epoch."""
-    steps = len(data[0]) // BATCH
+def distillation(teacher_logits, logits):
+    targets = keras.ops.softmax(teacher_logits / TEMPERATURE)
+    loss = keras.losses.categorical_crossentropy(targets, logits / TEMPERATURE, from_logits=True)
+    return TEMPERATURE**2 * loss
+
+
+def trained(model, data, peak=RATE, epochs=1):
+    """`data` holds images, and either their labels or a teacher's logits."""
+    steps = epochs * len(data[0]) // BATCH
     warmup = steps // 10
     rate = keras.optimizers.schedules.CosineDecay(
         0.0, steps - warmup, warmup_target=peak, warmup_steps=warmup
     )
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
-    model.compile(keras.optimizers.Adam(rate), loss)
-    model.fit(*data, batch_size=BATCH, verbose=2)
+    model.compile(keras.optimizers.Adam(rate), loss if data[1].ndim == 1 else distillation)
+    model.fit(*data, batch_size=BATCH, epochs=epochs, verbose=2)
     return model
 
 
@@ -85,50 +110,56 @@ def by_magnitude(model, x, speedup):
     return Rebuilder(pruner.trace, pruner.blocks, masks).model()
 
 
-def build(name, seed, speedup, train, folder):
+def with_last_steps(model, data):
+    return trained(model, [part[:QAT_IMAGES] for part in data], QAT_RATE)
+
+
+def build(name, seed, train, folder):
     """Each contender's files, unless `folder` has them."""
+
+    def kept(file, make):
+        if not (folder / file).exists():
+            keras.utils.set_random_seed(seed)
+            make().save(folder / file)
+        return keras.models.load_model(folder / file, compile=False)
+
+    def trained_further():
+        copy = keras.models.load_model(folder / "tuned.keras", compile=False)
+        return with_last_steps(trained(copy, train, recipe.unpruned_rate, recipe.epochs), train)
+
     folder.mkdir(parents=True, exist_ok=True)
-    source, samples = folder / "tuned.keras", train[0][:CALIBRATION]
-    keras.utils.set_random_seed(seed)
-    if not source.exists():
-        trained(with_new_head(name), train).save(source)
-    model = keras.models.load_model(source, compile=False)
-    last = [part[:QAT_IMAGES] for part in train]
+    recipe, images, samples = RECIPES[name], train[0], train[0][:CALIBRATION]
+    model = kept("tuned.keras", lambda: trained(with_new_head(name), train))
+    unpruned = kept("unpruned.keras", trained_further)
+    peers.Workshop(name, unpruned, samples, folder=folder).build(peers.NNCF)
     students = {
-        OURS: lambda: kquant.prune(model, train[0], speedup=speedup, verbose=False),
-        MAGNITUDE: lambda: by_magnitude(model, samples, speedup),
+        OURS: lambda: kquant.prune(model, images, speedup=recipe.speedup, verbose=False),
+        MAGNITUDE: lambda: by_magnitude(model, samples, recipe.baseline_speedup),
         NARROWER: lambda: trained(keras.models.clone_model(students[MAGNITUDE]()), train),
     }
-    for label, student in students.items():
-        if not (folder / label / FILES[-1]).exists():
-            keras.utils.set_random_seed(seed)
-            qmodel = kquant.quantize_model(trained(student(), train), samples)
-            trained(qmodel, last, QAT_RATE)
-            for file in FILES:
-                qmodel.export(folder / label / file)
-    shop = workshop(name, model, train, folder)
-    if not shop.path(peers.NNCF).exists():
+    missing = [label for label in students if not (folder / label / FILES[-1]).exists()]
+    lessons = train
+    if missing and recipe.distils:
+        lessons = images, unpruned.predict(images, BATCH, verbose=0)
+    for label in missing:
         keras.utils.set_random_seed(seed)
-        trained(trained(model, train), last, QAT_RATE)
-        shop.build(peers.NNCF)
+        student = trained(students[label](), lessons, recipe.rate, recipe.epochs)
+        qmodel = with_last_steps(kquant.quantize_model(student, samples), lessons)
+        for file in FILES:
+            qmodel.export(folder / label / file)
 
 
-def workshop(name, model, train, folder):
-    shop = peers.Workshop(name, model, train[0][:CALIBRATION])
-    shop.folder = folder
-    return shop
-
-
-def measure(name, train, test, folder):
+def measure(test, folder):
     """Each contender's top-1 and speed, both from its fastest file."""
     like = test[0][:16]
-    runs = {(UNPRUNED, "OpenVINO"): workshop(name, None, train, folder).runner(peers.NNCF, like)}
+    runs = {(UNPRUNED, "OpenVINO"): peers.in_openvino(folder / "nncf.xml", like)}
     for label in (OURS, MAGNITUDE, NARROWER):
         saved_model, onnx, tflite = (folder / label / file for file in FILES)
         runs[label, "SavedModel"] = kquant.load(saved_model)
         runs[label, "OpenVINO"] = peers.in_openvino(onnx, like)
         runs[label, "LiteRT"] = peers.in_litert(tflite, like)
-    times, results = race({key: partial(run, like) for key, run in runs.items()}), {}
+    times = race({key: partial(run, like) for key, run in runs.items()}, rounds=31)
+    results = {}
     for label, runtime in sorted(times, key=times.get):
         if label not in results:
             logits = [runs[label, runtime](x) for x in np.split(test[0], len(test[0]) // len(like))]
@@ -158,24 +189,28 @@ def plot(results, path):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="a folder of Fashion-MNIST's .gz files")
-    parser.add_argument("--models", nargs="+", choices=SPEEDUPS, default=SPEEDUPS)
+    parser.add_argument("--models", nargs="+", choices=RECIPES, default=RECIPES)
     parser.add_argument("--seeds", nargs="+", type=int, default=(0, 1, 2))
     parser.add_argument("--build-only", action="store_true", help="train, and time nothing")
     parser.add_argument("--output", type=Path, default=peers.ROOT / "build" / "pruning")
     args = parser.parse_args()
     tf.config.threading.set_intra_op_parallelism_threads(peers.THREADS)
     (images, labels), test = fashion_mnist(args.data)
-    train = {name: enlarged(images[:count], labels[:count]) for name, count in IMAGES.items()}
+
+    def folder(name, seed):
+        """Named after the recipe too, so that a new one reuses no file."""
+        return args.output / "-".join(map(str, (name, *RECIPES[name], "seed", seed)))
+
     for name, seed in itertools.product(args.models, args.seeds):
-        build(name, seed, SPEEDUPS[name], train[name], args.output / f"{name}-{seed}")
+        count = RECIPES[name].images
+        build(name, seed, enlarged(images[:count], labels[:count]), folder(name, seed))
         keras.backend.clear_session()
     if args.build_only:
         return
     test, results = enlarged(*test), {name: defaultdict(list) for name in args.models}
     for name, rows in results.items():
         for seed in args.seeds:
-            folder = args.output / f"{name}-{seed}"
-            for label, pair in measure(name, train[name], test, folder).items():
+            for label, pair in measure(test, folder(name, seed)).items():
                 rows[label].append(pair)
         table = [[label, *(f"{x:.2f}" for x in np.mean(seeds, 0))] for label, seeds in rows.items()]
         print(peers.markdown([name, "top-1", "times NNCF's speed"], table), flush=True)
