@@ -51,7 +51,7 @@ class Recipe(NamedTuple):
 
 RECIPES = {
     "ResNet50": Recipe(6400, 2.4, 2.4),
-    "MobileNetV2": Recipe(12800, 1.7, 1.55, epochs=3, rate=4e-3, unpruned_rate=2e-3, distils=True),
+    "MobileNetV2": Recipe(12800, 1.75, 1.55, epochs=3, rate=4e-3, unpruned_rate=2e-3, distils=True),
 }
 
 
