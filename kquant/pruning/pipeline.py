@@ -72,7 +72,7 @@ def prune(
         print(
             f"Kept {pruned.count_params() / pruner.trace.model.count_params():.0%} of the weights. "
             f"The int8 export should be {expected:.1f}x as fast.\n"
-            f"Before training, it has {report.agreement(pruner.trace, pruned, pruner.held)}."
+            f"{report.agreement(pruner.trace, pruned, pruner.held)}"
         )
     return pruned
 
@@ -81,7 +81,7 @@ class Pruner:
     """Works on a copy of the model, whose layers the result takes over.
 
     Attributes:
-        held: Batches that only the report sees, if there is enough data for that.
+        held: Batches that only the report sees.
     """
 
     def __init__(self, model: Any, data: Any, rules: Sequence[Rule], bars: Progress) -> None:
@@ -171,7 +171,7 @@ class Pruner:
             count // (interface.fixed_batch_size or 1) or 1, stream, key=lambda _: draw()
         )
         held = len(samples) // _HELD_SHARE
-        sides = samples[held:], samples[:held] or samples
+        sides = samples[held:], samples[:held]
         if interface.fixed_batch_size or not interface.has_batch_axis:
             return sides
         return _batched(sides[0], batch_size(graph)), _batched(sides[1], batch_size(graph))

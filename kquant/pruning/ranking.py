@@ -55,8 +55,13 @@ def rank(trace: Trace, channels: Channels, batches: Iterable[Batch]) -> list[Ran
             f"The model gives NaN or infinity before {broken[0]!r}. Drop or repair the samples "
             "that hold those, and check that the data is preprocessed as in training."
         )
-    covariances = {tensor: _shrunk(hessian) for tensor, hessian in hessians.items()}
-    return [_ranking(group, scores[group], channels, covariances) for group in channels.groups]
+    moments = {tensor: _shrunk(hessian) for tensor, hessian in hessians.items()}
+    # Where no bias can take over a channel's mean, the mean is in its score. Any other channel
+    # with a mean predicts that part, so constant channels must not each count in full.
+    for tensor in {node.input for node in readers if not channels.readers[node]}:
+        mean = hessians[tensor].mean()
+        moments[tensor] += mean.swapaxes(1, 2) * mean
+    return [_ranking(group, scores[group], channels, moments) for group in channels.groups]
 
 
 def _shrunk(hessian: Hessian) -> np.ndarray:
@@ -103,13 +108,13 @@ def _scores(
 
 
 def _ranking(
-    group: np.ndarray, scores: np.ndarray, channels: Channels, covariances: dict[str, np.ndarray]
+    group: np.ndarray, scores: np.ndarray, channels: Channels, moments: dict[str, np.ndarray]
 ) -> Ranking | None:
     if not np.isfinite(scores).all():
         return None
     order, gains = np.argsort(-scores, kind="stable"), -np.sort(-scores)
     if len(group) <= _MOST_CORRELATED and scores.any():
-        found = (_correlation(group, channels.units[x], c) for x, c in covariances.items())
+        found = (_correlation(group, channels.units[x], m) for x, m in moments.items())
         correlations = [each for each in found if each is not None] or [np.eye(len(group))]
         weighted = np.mean(correlations, 0) * np.sqrt(np.outer(scores, scores))
         np.fill_diagonal(weighted, scores)
@@ -125,6 +130,6 @@ def _correlation(group: np.ndarray, units: np.ndarray, blocks: np.ndarray) -> np
     if len(places) != len(group):
         return None
     block, place = np.divmod(places[np.argsort(units[places])], blocks.shape[-1])
-    covariance = blocks[block[:, None], place[:, None], place] * (block[:, None] == block)
-    deviation = np.sqrt(np.maximum(np.diag(covariance), 1e-30))
-    return np.clip(np.nan_to_num(covariance / deviation / deviation[:, None]), -1, 1)
+    moments = blocks[block[:, None], place[:, None], place] * (block[:, None] == block)
+    scale = np.sqrt(np.maximum(np.diag(moments), 1e-30))
+    return np.clip(np.nan_to_num(moments / scale / scale[:, None]), -1, 1)

@@ -12,6 +12,9 @@ from kquant.core import Node
 from kquant.core.metrics import OutputError, to_decibels, worst_ratio
 from kquant.core.terminal import decibels, table
 
+_FEWEST_HELD = 4
+"""Fewer samples do not show how the outputs vary, which the noise is set against."""
+
 
 def layer_table(readers: Sequence[Node], masks: Mapping[str, np.ndarray]) -> str:
     counts = [(node.name, masks[node.output].sum(), masks[node.output].size) for node in readers]
@@ -20,7 +23,13 @@ def layer_table(readers: Sequence[Node], masks: Mapping[str, np.ndarray]) -> str
 
 
 def agreement(trace: Trace, pruned: keras.Model, batches: Sequence[Batch]) -> str:
-    """A sentence, without its start."""
+    """A sentence about `batches`, which the pruning has not seen."""
+    count = sum(len(batch[0]) if trace.interface.has_batch_axis else 1 for batch in batches)
+    if count < _FEWEST_HELD:
+        return (
+            "There are too few samples to measure its agreement with the original, and it may fit "
+            "only those. Pass 128 or more."
+        )
     errors, same = [OutputError() for _ in trace.graph.outputs], []
     for batch in batches:
         outputs = trace.reference(batch), infer(pruned, trace.interface, batch)
@@ -34,6 +43,5 @@ def agreement(trace: Trace, pruned: keras.Model, batches: Sequence[Batch]) -> st
         if (ratio := worst_ratio(errors))
         else "no error"
     )
-    return (
-        f"{noise}, and {np.mean(np.concatenate(same)):.1%} of the same answers" if same else noise
-    )
+    answers = f", and {np.mean(np.concatenate(same)):.1%} of the same answers" if same else ""
+    return f"Before training, on {count} held-out samples, it has {noise}{answers}."

@@ -58,6 +58,30 @@ def test_the_channels_that_matter_stay():
     assert_close(model(x), small(x), 40)
 
 
+@pytest.mark.parametrize("size, use_bias", [(1, True), (1, False), (3, True)])
+def test_constant_channels_go_before_live_ones(size, use_bias):
+    norm, reader = (
+        layers.BatchNormalization(name="norm"),
+        layers.Conv2D(4, size, 1, "same", use_bias=use_bias),
+    )
+    model = keras.Sequential([keras.Input((16, 16, 3)), conv(96), norm, layers.ReLU(), reader])
+    is_live = np.arange(96) % 3 == 0
+    norm.gamma.assign(1.0 * is_live)
+    norm.beta.assign(0.5 * ~is_live)
+    x = normal(64, 16, 16, 3) / 4
+    small = kquant.prune(model, x, speedup=1.3, verbose=False)
+    gamma = small.get_layer("norm").gamma.numpy()
+    assert np.count_nonzero(gamma) == 32 and len(gamma) < 64
+    assert_close(model(x), small(x), 20)
+
+
+@pytest.mark.parametrize("count, message", [(1, "too few"), (31, "too few"), (32, "on 4 held-out")])
+def test_agreement_is_measured_only_on_unseen_samples(count, message, capsys):
+    kquant.prune(chain(), normal(count, 16, 16, 3))
+    printed = capsys.readouterr().out
+    assert message in printed and ("same answers" in printed) == (count == 32)
+
+
 def coupled(x):
     x = models.conv_block(x, 16)
     x = layers.Average()([x, conv(16, groups=4)(x), conv(16, groups=16)(x)])
